@@ -246,7 +246,6 @@ def test_conv_raises_on_invalid_input():
         "set num_factors=1": lambda: WaveletConv(3, 5, num_factors=2)(x, basis),
         "x has 3 channels": lambda: WaveletConv(4, 5)(x, basis),
         "x has 22 nodes": lambda: WaveletConv(3, 5)(x[1:], basis),
-        "must be dense": lambda: WaveletConv(3, 5)(x.to_sparse(), basis),
         "edge_index is missing": lambda: WaveletConv(3, 5, local_conv=GCNConv(3, 5))(
             x, basis
         ),

@@ -16,12 +16,14 @@ from torch_geometric.typing import Adj
 
 from torch_geometric_product import ops
 from torch_geometric_product._compat import get_edge_mask
+from torch_geometric_product._spectral_basis import AxisBasis, SpectralBasis
 from torch_geometric_product._validation import (
     MAX_CHANNELS,
     MAX_FILTER_KNOTS,
     MAX_WAVELET_ENTRIES,
     validate_choice,
     validate_integer,
+    validate_signal,
 )
 from torch_geometric_product.nn._base import Layer, check_input, is_lazy, materialize
 from torch_geometric_product.nn._sharding import (
@@ -32,8 +34,7 @@ from torch_geometric_product.nn._sharding import (
     read_sharded_order,
 )
 from torch_geometric_product.product.node_order import NodeOrder
-from torch_geometric_product.wavelets import WaveletBasis
-from torch_geometric_product.wavelets.stages import PAPER_VERSION, FactorBasis
+from torch_geometric_product.wavelets.stages import PAPER_VERSION
 
 _LEVEL_KNOTS = 3
 _KNOT_SHIFT = 1e-3  # log_knots spaces the knots evenly in log(frequency + _KNOT_SHIFT)
@@ -89,7 +90,7 @@ class WaveletConv(Layer):
         - x may be a ``DTensor``, sharded along the batch or a factor's axis.
 
     Example:
-        >>> from torch_geometric_product import ProductGraph
+        >>> from torch_geometric_product import ProductGraph, WaveletBasis
         >>> basis = WaveletBasis.from_product(ProductGraph.grid(8, 6))
         >>> WaveletConv(3, 16, num_factors=2)(torch.randn(4, 8, 6, 3), basis).shape
         torch.Size([4, 8, 6, 16])
@@ -166,17 +167,17 @@ class WaveletConv(Layer):
     def forward(
         self,
         x: Tensor,
-        edge_index: WaveletBasis | Adj | None = None,
+        edge_index: SpectralBasis | Adj | None = None,
         edge_attr: Tensor | None = None,
         *,
-        basis: WaveletBasis | None = None,
+        basis: SpectralBasis | None = None,
     ) -> Tensor:
         """Call as ``conv(x, basis)`` or ``conv(x, edge_index, edge_attr, basis=...)``.
 
         Only ``local_conv`` reads ``edge_index`` and ``edge_attr``. The second form is
         that of PyG's convs, so that wrappers such as ``GPSConv`` can call the layer.
         """
-        if isinstance(edge_index, WaveletBasis) and basis is None:
+        if isinstance(edge_index, SpectralBasis) and basis is None:
             basis, edge_index = edge_index, None
         basis = self._validate_basis(basis)
         if self.local_conv is not None and edge_index is None:
@@ -184,7 +185,9 @@ class WaveletConv(Layer):
                 "local_conv needs the edges, but edge_index is missing; call the layer "
                 "as conv(x, edge_index, edge_attr, basis=basis)"
             )
-        node_order, sharding = basis.layout(x), Sharding()
+        x = validate_signal(x, allow_dtensor=True)
+        node_order = basis.get_node_order(x)
+        sharding = Sharding()
         order: NodeOrder | ShardedOrder = node_order
         if type(x) is DTensor:
             whole_graph_feature = None if self.local_conv is None else "local_conv"
@@ -219,7 +222,7 @@ class WaveletConv(Layer):
             return y + distribute_like(self.local_conv(x.to_local(), *edges), x)
         return y + self.local_conv(x, *edges)
 
-    def response(self, basis: WaveletBasis) -> Tensor:
+    def response(self, basis: SpectralBasis) -> Tensor:
         """Return the gain of each wavelet, in the order of ``basis.frequency``.
 
         Its shape is ``[N, out]`` for ``"spectral"`` and ``[N, 1]`` for ``"diagonal"``.
@@ -229,31 +232,27 @@ class WaveletConv(Layer):
         if self.filter == "full" and is_lazy(self.weight):
             raise ValueError("the layer has no weights yet; call it once first")
         like = self.filter_weight.new_empty(basis.num_nodes, 0)
-        order = basis.layout(like)
+        order = basis.get_node_order(like)
         gain = self._compute_gain(basis, order, Sharding())
         gain = order.from_canonical(gain[None], like)
         return gain.unflatten(1, self.weight.shape) if self.filter == "full" else gain
 
     def _compute_gain(
-        self, basis: WaveletBasis, order: NodeOrder, sharding: Sharding
+        self, basis: SpectralBasis, order: NodeOrder, sharding: Sharding
     ) -> Tensor:
         """Return the local part of g, as ``[n₁, …, nₚ, out or 1 or in * out]``."""
-        axes = basis.axes
-        if sharding.splits:
-            axes = tuple(
-                axis.select_wavelets(sharding.get_slice(dim))
-                for dim, axis in enumerate(axes, start=1)
-            )
-        frequency = _compute_outer_sum([axis.frequency for axis in axes])
+        index = [sharding.get_slice(dim) for dim in range(1, len(basis.axes) + 1)]
+        frequency = _compute_outer_sum(
+            [axis.frequency[i] for axis, i in zip(basis.axes, index, strict=True)]
+        )
         low_pass = (1 + self.smoothing * frequency[..., None]).reciprocal()
         low_pass = low_pass.to(self.filter_weight.dtype)
         if self.filter != "spectral":
             is_full = self.filter == "full"
             gain = self.filter_weight + (self.weight if is_full else 1)
             gain = order.to_canonical(gain.view(len(gain), -1))[0]
-            index = [sharding.get_slice(dim) for dim in range(1, gain.dim())]
             return low_pass * gain[*index]
-        weights = self._compute_knot_weights(axes)
+        weights = self._compute_knot_weights(list(zip(basis.axes, index, strict=True)))
         if len(weights) == 1:  # scaling [N, knots] costs less than scaling [N, out]
             weights = [weights[0] * low_pass.view(-1, 1)]
         # Contracting one factor at a time never builds [N, all knots].
@@ -265,12 +264,14 @@ class WaveletConv(Layer):
         gain = gain.view(*frequency.shape, self.out_channels)
         return gain if len(weights) == 1 else low_pass * gain
 
-    def _compute_knot_weights(self, factors: Sequence[FactorBasis]) -> list[Tensor]:
+    def _compute_knot_weights(
+        self, factors: Sequence[tuple[AxisBasis, slice]]
+    ) -> list[Tensor]:
         """Return ``[wavelets, knots]`` for each of the layer's ``num_factors``."""
         is_merged = self.num_factors < len(factors)
         weights = []
         for axes in [factors] if is_merged else [(axis,) for axis in factors]:
-            frequency = _compute_outer_mean([axis.relative_frequency for axis in axes])
+            frequency = _compute_outer_mean([a.relative_frequency[i] for a, i in axes])
             position = frequency / 2
             if self.log_knots:
                 position = (frequency / _KNOT_SHIFT).log1p() / math.log1p(
@@ -278,17 +279,19 @@ class WaveletConv(Layer):
                 )
             weight = _compute_linear_weights(position, self.num_knots)
             if self.use_level:
-                level = _compute_outer_mean([a.compute_relative_level() for a in axes])
+                level = _compute_outer_mean(
+                    [a.compute_relative_level()[i] for a, i in axes]
+                )
                 level_weight = _compute_linear_weights(level, _LEVEL_KNOTS)
                 weight = (weight[:, :, None] * level_weight[:, None]).flatten(1)
             weights.append(weight.to(self.filter_weight.dtype))
         return weights
 
-    def _validate_basis(self, basis: object) -> WaveletBasis:
-        if not isinstance(basis, WaveletBasis):
+    def _validate_basis(self, basis: object) -> SpectralBasis:
+        if not isinstance(basis, SpectralBasis):
             raise TypeError(
-                "basis must be a WaveletBasis, from WaveletBasis.from_data or "
-                "from_product; pass it as conv(x, basis) or as conv(x, edge_index, "
+                "basis must be a WaveletBasis or a FourierBasis, but is "
+                f"{basis!r:.60}; pass it as conv(x, basis) or as conv(x, edge_index, "
                 "basis=basis)"
             )
         if get_edge_mask(self) is not None:
@@ -377,7 +380,7 @@ class WaveletConv(Layer):
 
 def _map_coefficients(
     function: Callable[[Tensor, Sharding], Tensor],
-    axes: Sequence[tuple[int, FactorBasis]],
+    axes: Sequence[tuple[int, AxisBasis]],
     x: Tensor,
     sharding: Sharding,
 ) -> Tensor:
@@ -387,9 +390,9 @@ def _map_coefficients(
     (dim, axis), *others = axes
 
     def transform_axis(z: Tensor, sharding: Sharding) -> Tensor:
-        c = ops.block_matmul(axis.blocks, z, dim, transpose=True)
+        c = axis.transform(z, dim, transpose=True)
         c = _map_coefficients(function, others, c, sharding)
-        return ops.block_matmul(axis.blocks, c, dim, transpose=False)
+        return axis.transform(c, dim, transpose=False)
 
     return sharding.map_fibers(transform_axis, x, dim)
 

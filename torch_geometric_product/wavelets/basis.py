@@ -1,10 +1,8 @@
 """An orthogonal wavelet basis, applied stage by stage without building its matrix."""
 
 import functools
-import math
 import warnings
-import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +12,8 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from torch_geometric_product import ops
-from torch_geometric_product._compat import ConstantsModule
+from torch_geometric_product._spectral_basis import SpectralBasis, evaluate_response
 from torch_geometric_product._validation import (
-    reject_dtensor,
     to_tensor,
     validate_indices,
     validate_integer,
@@ -38,7 +35,12 @@ from torch_geometric_product.wavelets.stages import (
 )
 
 
-class WaveletBasis(ConstantsModule):
+class WaveletAxis(FactorBasis):
+    def transform(self, x: Tensor, dim: int, transpose: bool) -> Tensor:
+        return ops.block_matmul(self.blocks, x, dim, transpose)
+
+
+class WaveletBasis(SpectralBasis[WaveletAxis]):
     r"""The orthogonal matrix :math:`W` whose columns are a graph's MMF wavelets.
 
     Create a basis with :meth:`from_data` or :meth:`from_product`. There is one wavelet
@@ -60,13 +62,8 @@ class WaveletBasis(ConstantsModule):
     def __init__(
         self, axes: Sequence[FactorBasis], order: NodeOrder | None = None
     ) -> None:
-        super().__init__()
-        self.axes = tuple(axes)
-        self._order = NodeOrder(self.shape) if order is None else order
+        super().__init__([WaveletAxis(*axis) for axis in axes], order)
         self._refit_axes: Callable[[], list[FactorBasis]] | None = None
-        self._order_checksum, position = 0, self._order.position
-        if position is not None and position.diff().lt(0).any():
-            self._order_checksum = zlib.crc32(position.cpu().numpy().astype("<i8"))
 
     @classmethod
     @torch.compiler.disable
@@ -118,33 +115,11 @@ class WaveletBasis(ConstantsModule):
         return cls([build_factor_basis(build_identity(size, np.dtype(np.float32)))])
 
     @property
-    def checksum(self) -> int:
-        """A positive integer that identifies W, in any dtype and on any device."""
-        checksum = self._order_checksum
-        for axis in self.axes:
-            checksum = (checksum * 1_000_003 + axis.checksum) % (2**24 - 3)
-        return checksum + 1  # exact in float32, in case a state dict is converted
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The number of nodes of each factor. A graph or a batch is one factor."""
-        return tuple(axis.level.size(0) for axis in self.axes)
-
-    @property
-    def num_nodes(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def num_levels(self) -> int:
         """The number of levels of mother wavelets; in a batch, the maximum."""
         return max(
             int(a.max_level.max()) - 1 if len(a.max_level) else 0 for a in self.axes
         )
-
-    @property
-    def frequency(self) -> Tensor:
-        """``diag(Wᵀ L W)``. On a product, it is the sum of the factors' frequencies."""
-        return self._combine_factors(torch.add, (axis.frequency for axis in self.axes))
 
     @property
     def level(self) -> Tensor:
@@ -165,14 +140,6 @@ class WaveletBasis(ConstantsModule):
         """Whether each wavelet is a father wavelet, which every approximation keeps."""
         masks = (axis.level == axis.max_level for axis in self.axes)
         return self._combine_factors(torch.logical_and, masks)
-
-    def analyze(self, x: Tensor) -> Tensor:
-        """Return the coefficients ``Wᵀ x``."""
-        return self._apply_on_grid(x, lambda z: self._transform(z, transpose=True))
-
-    def synthesize(self, coefficients: Tensor) -> Tensor:
-        """Return the signal ``W c`` that has these coefficients."""
-        return self._apply_on_grid(coefficients, lambda z: self._transform(z, False))
 
     def approximation(self, x: Tensor, level: int) -> Tensor:
         """Return ``x`` without its details up to ``level``. Level 0 keeps all."""
@@ -197,18 +164,8 @@ class WaveletBasis(ConstantsModule):
             >>> basis.filter(torch.arange(9.0), lambda f: 1 / (1 + 1e6 * f)).round()
             tensor([4., 4., 4., 4., 4., 4., 4., 4., 4.])
         """
-        if not callable(response):
-            raise TypeError(f"response must be a function, but is {response!r:.60}")
-        gain = to_tensor(response(self.frequency), "the result of response")
         channels = x.size(-1) if isinstance(x, Tensor) and x.dim() > 1 else 1
-        shapes = (self.num_nodes,), (self.num_nodes, 1), (self.num_nodes, channels)
-        is_real_and_dense = gain.layout == torch.strided and not gain.is_complex()
-        if gain.shape not in shapes or not is_real_and_dense:
-            raise ValueError(
-                f"response must return real gains of shape [{self.num_nodes}] or "
-                f"[{self.num_nodes}, {channels}] in a dense tensor, but returned "
-                f"{gain.dtype} {gain.layout} of shape {list(gain.shape)}"
-            )
+        gain = evaluate_response(response, [self.frequency], channels)
         return self._scale_coefficients(x, gain)
 
     def wavelets(self, index: ArrayLike) -> Tensor:
@@ -249,70 +206,9 @@ class WaveletBasis(ConstantsModule):
             check_invariants=False,
         )
 
-    def layout(self, x: Tensor) -> NodeOrder:
-        """Validate ``x``, and return its map to ``[batch, *shape, C]``.
-
-        :meta private:
-        """
-        if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() < 2:
-            actual = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x)
-            raise TypeError(
-                "x must be a floating-point tensor [..., nodes, channels], but is "
-                f"{actual}"
-            )
-        if x.layout != torch.strided:
-            raise TypeError(f"x must be dense, but is {x.layout}; pass x.to_dense()")
-        level = self.axes[0].level
-        if x.device != level.device:
-            raise ValueError(
-                f"x is on {x.device}, but the basis is on {level.device}; move it with "
-                "basis.to(x.device)"
-            )
-        if len(self.axes) == 1 and x.size(-2) != level.size(0):
-            raise ValueError(
-                f"x has {x.size(-2):,} nodes, but the basis has {len(level):,}; pass "
-                f"x as [..., {len(level)}, channels], with the basis of its own graph "
-                "or batch"
-            )
-        return self._order
-
-    def _transform(self, z: Tensor, transpose: bool) -> Tensor:
-        """Return ``W z`` or ``Wᵀ z``, for z of shape ``[batch, *shape, C]``."""
-        if z.shape[1:-1] != self.shape:  # kernels trust their indices
-            raise ValueError(f"z must be [batch, *{self.shape}, C], but is {z.shape}")
-        for dim, axis in enumerate(self.axes, start=1):
-            z = ops.block_matmul(axis.blocks, z, dim, transpose)
-        return z
-
-    def _apply_on_grid(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-        if isinstance(x, Tensor) and x.dim() == 1:
-            return self._apply_on_grid(x[:, None], function)[:, 0]
-        reject_dtensor(x, "x")
-        order = self.layout(x)
-        return order.from_canonical(function(order.to_canonical(x)), x)
-
-    def _scale_coefficients(self, x: Tensor, gain: Tensor) -> Tensor:
-        gain = gain[:, None] if gain.dim() == 1 else gain
-        gain = self._order.to_canonical(gain)
-        return self._apply_on_grid(
-            x, lambda z: self._transform(self._transform(z, True) * gain.to(z), False)
-        )
-
     def _select_mothers(self, level: int) -> Tensor:
         level = validate_integer(level, "level", 1, 2**31)
         return ~self.is_father & (self.level == level)
-
-    def _combine_factors(
-        self, combine: Callable[..., Tensor], values: Iterable[Tensor]
-    ) -> Tensor:
-        """Combine the factors' ``values`` into one for each wavelet, in node order."""
-        validate_entry_count(self.num_nodes)
-        grid = functools.reduce(lambda a, b: combine(a[..., None], b), values)
-        return self._order.from_grid(grid[..., None], grid.view(-1, 1))[:, 0].clone()
-
-    def _convert_constants(self, convert: Callable[[Tensor], Tensor]) -> None:
-        self.axes = tuple(axis.convert_tensors(convert) for axis in self.axes)
-        self._order = self._order.convert(convert)
 
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
@@ -337,7 +233,7 @@ class WaveletBasis(ConstantsModule):
         ]
         missing = [k for axis in keys for k in axis.values() if k not in state_dict]
         is_absent = len(missing) == len(keys) * len(storage.STATE_NAMES)
-        axes = self.axes
+        axes: Sequence[FactorBasis] = self.axes
         if not missing:
             states = ({n: state_dict[k] for n, k in axis.items()} for axis in keys)
             axes = tuple(map(storage.read_state, states, self.shape, strict=True))
@@ -351,15 +247,13 @@ class WaveletBasis(ConstantsModule):
             )
             axes = tuple(self._refit_axes())
         like = self.axes[0].frequency
-        self.axes = tuple(axis.convert_tensors(lambda t: t.to(like)) for axis in axes)
+        axes = [axis.convert_tensors(lambda t: t.to(like)) for axis in axes]
+        self.axes = tuple(WaveletAxis(*axis) for axis in axes)
         known = {key for axis in keys for key in axis.values()}
         others = {k: v for k, v in state_dict.items() if k not in known}
         super()._load_from_state_dict(
             others, prefix, local_metadata, strict, missing_keys, *arguments
         )
-
-    def __repr__(self) -> str:
-        return f"WaveletBasis(shape={self.shape})"
 
 
 def _fit_axes(
