@@ -11,6 +11,8 @@ if not torch.cuda.is_available():
 
 from torch_geometric_product import use_backend
 
+collect_ignore = ["fixtures"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
