@@ -3,141 +3,105 @@
     python examples/traffic.py DATA
     torchrun --standalone --nproc-per-node 2 examples/traffic.py DATA
 
-DATA holds traffic/los_loop, the week of METR-LA speeds from Zhao et al., T-GCN (2019).
+DATA holds traffic/los_loop, the week of METR-LA speeds from Zhao et al., T-GCN (2019),
+or your own los_speed.csv and los_adj.csv. Speeds may be missing.
 """
 
 import argparse
 import copy
-import csv
+import functools
 import math
-import re
 from pathlib import Path
 
-import numpy as np
+import pandas as pd
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from tqdm import trange
 
 from torch_geometric_product.models import ProductForecaster
 
-HISTORY, STEPS_PER_DAY = 12, 288
+if __package__:
+    from . import sensor_files
+else:
+    import sensor_files
+
+STEP = pd.Timedelta(minutes=5)
+STEPS_PER_DAY = pd.Timedelta(days=1) // STEP
+HISTORY = 12
 HORIZONS = {15: 3, 30: 6, 60: 12}  # minutes, and five-minute steps
 MIN_STEPS = 10 * (HISTORY + max(HORIZONS.values()))
-MAX_SPEED = 300  # a larger integer in the first row is a sensor ID
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
-def read_rows(path):
-    """Return the non-empty rows of a CSV file as ``{line number: cells}``.
+def load_traffic(data, **file_options):
+    """Return the speeds ``[steps, sensors]``, the adjacency matrix and the first step.
 
-    With semicolons or tabs as the delimiter, a comma is a decimal separator.
+    A missing speed is NaN. The first step is counted from midnight, and is 0 in a file
+    without timestamps.
     """
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    delimiter = next((d for d in ";\t" if any(d in line for line in lines[-9:])), ",")
-    if delimiter != ",":
-        lines = [line.replace(",", ".") for line in lines]
-    lines = [line.rstrip(f"{delimiter} ") for line in lines]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = {number: row for number, row in enumerate(reader, 1) if any(row)}
-    if not rows:
-        raise ValueError(f"{path} is empty")
-    return rows
-
-
-def parse_numbers(path, rows, column_count):
-    """Return the rows as a float32 matrix, or name the first invalid line."""
-    table = np.empty((len(rows), column_count), np.float32)
-    for out, (line, cells) in zip(table, rows.items(), strict=True):
-        problem = f"line {line} of {path} must hold {column_count} numbers"
-        if len(cells) != column_count:
-            raise ValueError(f"{problem}, one for each sensor, but has {len(cells)}")
-        try:
-            out[:] = cells
-        except ValueError as error:
-            raise ValueError(f"{problem}: {error}") from None
-        if not np.isfinite(out).all():
-            raise ValueError(f"{problem}, but has missing values; fill them in")
-    return table
-
-
-def is_header(path, cells):
-    """Return whether the first row holds sensor names or IDs, rather than speeds."""
-    names = [cell for cell in cells if not NUMBER.fullmatch(cell.strip())]
-    if names:
-        return len(names) == len(cells)
-    values = [float(cell) for cell in cells]
-    if len(set(values)) < len(values) or not all(v.is_integer() for v in values):
-        return False
-    if max(values) > MAX_SPEED or (min(values) < 2 and set(np.diff(values)) == {1}):
-        return True
-    raise ValueError(
-        f"the first row of {path}, {', '.join(cells[:3])}, ..., could be sensor IDs or "
-        "speeds; pass --header or --no-header"
-    )
-
-
-def load_traffic(data, has_header=None):
-    """Return the speeds ``[steps, sensors]`` in mph, and the adjacency matrix."""
-    speed_path, road_path = (
-        Path(data) / "traffic" / "los_loop" / f"los_{name}.csv"
-        for name in ("speed", "adj")
-    )
-    rows = read_rows(road_path)
-    sensor_count = len(rows[max(rows)])
-    if len(rows) == sensor_count + 1:  # a header
-        del rows[min(rows)]
-    road = parse_numbers(road_path, rows, sensor_count)
-    if len(road) != sensor_count:
-        raise ValueError(f"{road_path} must be square, but has shape {road.shape}")
-    rows = read_rows(speed_path)
-    first_row = rows[min(rows)]
-    if len(first_row) != sensor_count:
+    speed_path = Path(data) / "traffic" / "los_loop" / "los_speed.csv"
+    road_path = speed_path.with_name("los_adj.csv")
+    speed = sensor_files.read_sensor_file(speed_path, **file_options)
+    decimal = file_options.get("decimal")
+    road = sensor_files.read_adjacency_file(road_path, decimal=decimal)
+    if speed.shape[1] != len(road):
         raise ValueError(
-            f"line {min(rows)} of {speed_path} has {len(first_row)} cells, but "
-            f"{road_path} has {sensor_count} sensors; remove any title or index column"
+            f"{speed_path} has {speed.shape[1]} sensors, but {road_path} has "
+            f"{len(road)}; remove any column that is not a sensor or the timestamp"
         )
-    if is_header(speed_path, first_row) if has_header is None else has_header:
-        del rows[min(rows)]
-    speed = parse_numbers(speed_path, rows, sensor_count)
+    if speed.columns.is_unique and set(speed.columns) == set(road.columns):
+        road = road.loc[speed.columns, speed.columns]
     if len(speed) < MIN_STEPS:
         raise ValueError(
             f"{speed_path} has {len(speed)} time steps, but at least {MIN_STEPS} are "
             "needed, so that the validation split holds one window"
         )
-    if speed[0].min() > max(MAX_SPEED, speed[1:].max()):
-        raise ValueError(
-            f"line {min(rows)} of {speed_path} exceeds all other speeds; if it holds "
-            "sensor IDs, pass --header"
-        )
-    return torch.from_numpy(speed), road
+    first_step = 0
+    if isinstance(speed.index, pd.DatetimeIndex):
+        start, second = speed.index[:2]
+        if second - start != STEP:
+            raise ValueError(
+                f"{speed_path} has a step of {second - start}, but this example needs "
+                "5 minutes; resample the speeds"
+            )
+        first_step = (start - start.normalize()) // STEP
+    speeds = torch.tensor(speed.to_numpy("float32")).contiguous()
+    return speeds, road.to_numpy("float32", copy=True), first_step
 
 
 def split_steps(speed):
     """Return the indices of the training, validation and test steps: 70 / 10 / 20."""
     boundaries = [int(0.7 * len(speed)), int(0.8 * len(speed))]
-    return torch.arange(len(speed)).tensor_split(boundaries)
+    indices = torch.arange(len(speed)).tensor_split(boundaries)
+    return dict(zip(["training", "validation", "test"], indices, strict=True))
 
 
 def compute_std_mean(speed):
-    """Return the standard deviation and the mean of the training steps."""
-    return [float(value) for value in torch.std_mean(speed[split_steps(speed)[0]])]
+    """Return the standard deviation and the mean of the observed training speeds."""
+    training = speed[split_steps(speed)["training"]]
+    std, mean = torch.std_mean(training[training.isfinite()])
+    return float(std) or 1.0, float(mean)
 
 
-def split_windows(speed):
+def split_windows(speed, first_step=0):
     """Yield the windows of each split. No window crosses a split boundary.
 
-    A window is the history ``[12, sensors]``, the index of its last step, and the
-    target speeds ``[horizons, sensors]``.
+    A window is the history ``[12, sensors]``, its last step counted from the first
+    midnight, and the target speeds ``[horizons, sensors]``.
     """
-    past, future = torch.arange(1 - HISTORY, 1), torch.tensor(list(HORIZONS.values()))
-    for steps in split_steps(speed):
+    past = torch.arange(1 - HISTORY, 1)
+    future = torch.tensor(list(HORIZONS.values()))
+    for name, steps in split_steps(speed).items():
         now = steps[HISTORY - 1 : -future.max()].unsqueeze(1)
-        yield TensorDataset(speed[now + past], now[:, 0], speed[now + future])
+        target = speed[now + future]
+        if not target.isfinite().any((0, 2)).all():
+            raise ValueError(
+                f"the {name} split, steps {steps[0]} to {steps[-1]}, has no observed "
+                "target at some horizon; use a period with a shorter outage"
+            )
+        yield TensorDataset(speed[now + past], first_step + now[:, 0], target)
 
 
 def encode_time_of_day(time):
@@ -152,7 +116,8 @@ class SpeedForecaster(torch.nn.Module):
 
     def __init__(self, road, std, mean):
         super().__init__()
-        self.std, self.mean = std, mean
+        self.std = std
+        self.mean = mean
         # A week is too short for a calendar, so the time of day is a covariate.
         self.model = ProductForecaster(
             len(road), HISTORY, max(HORIZONS.values()), graph=road, covariate_channels=2
@@ -164,44 +129,66 @@ class SpeedForecaster(torch.nn.Module):
         return y[:, [step - 1 for step in HORIZONS.values()], :, 0]
 
 
-def repeat_last_value(history, time):
-    return history[:, -1:]
+def repeat_last_value(history, time, default):
+    """Return each sensor's last observed speed in the window, or else ``default``."""
+    last = torch.full_like(history[:, 0], default)
+    for speed in history.unbind(1):
+        last = speed.where(speed.isfinite(), last)
+    return last.unsqueeze(1)
+
+
+def compute_loss(prediction, target):
+    """Return the smooth L1 loss over the observed targets, or 0 if there are none."""
+    is_observed = target.isfinite()
+    total = F.smooth_l1_loss(
+        prediction[is_observed], target[is_observed], reduction="sum"
+    )
+    return total / is_observed.sum().clamp(min=1)
 
 
 @torch.no_grad()
 def compute_errors(forecast, windows, device="cpu"):
-    """Return the MAE and the RMSE at each horizon, as ``[horizons, 2]``."""
+    """Return the MAE and the RMSE over the observed targets, as ``[horizons, 2]``."""
     batches = ([t.to(device) for t in batch] for batch in DataLoader(windows, 32))
-    error = torch.cat([forecast(x, time) - y for x, time, y in batches])
-    mae, mse = error.abs().mean((0, 2)), error.square().mean((0, 2))
-    return torch.stack([mae, mse.sqrt()], dim=1).cpu()
+    prediction = torch.cat([forecast(x, time) for x, time, _ in batches]).cpu()
+    target = windows.tensors[2]
+    is_observed = target.isfinite()
+    error = (prediction - target).where(is_observed, 0)
+    count = is_observed.sum((0, 2))
+    mae = error.abs().sum((0, 2)) / count
+    mse = error.square().sum((0, 2)) / count
+    return torch.stack([mae, mse.sqrt()], dim=1)
 
 
 def train_model(model, training, validation, epochs, seed=0, device="cpu"):
     """Train, and restore the weights of the epoch with the lowest validation MAE."""
-    rank, world_size = (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    )
+    rank = 0
+    world_size = 1
+    replica = model.to(device)
+    if dist.is_initialized():
+        rank = dist.get_rank()
+        world_size = dist.get_world_size()
+        replica = DistributedDataParallel(model)
     sampler = DistributedSampler(training, world_size, rank, seed=seed)
     loader = DataLoader(training, max(16 // world_size, 1), sampler=sampler)
-    model.to(device)
-    replica = DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 3e-3, total_steps=epochs * len(loader)
     )
-    best_mae, best_state = math.inf, None
+    best_mae = math.inf
+    best_state = None
     for epoch in (bar := trange(epochs, disable=rank > 0)):
         sampler.set_epoch(epoch)
         for batch in loader:
             x, time, y = (t.to(device) for t in batch)
             optimizer.zero_grad()
-            torch.nn.functional.smooth_l1_loss(replica(x, time), y).backward()
+            compute_loss(replica(x, time), y).backward()
             optimizer.step()
             schedule.step()
         mae = compute_errors(model, validation, device)[:, 0].mean().item()
         if mae < best_mae:
-            best_mae, best_state = mae, copy.deepcopy(model.state_dict())
+            best_mae = mae
+            best_state = copy.deepcopy(model.state_dict())
         bar.set_postfix(validation_mae=f"{best_mae:.3f}")
     model.load_state_dict(best_state)
 
@@ -219,27 +206,36 @@ def print_results(results):
 
 
 def main(args):
-    speed, road = load_traffic(args.data, args.header)
-    training, validation, test = split_windows(speed)
+    file_options = sensor_files.get_file_options(args)
+    try:
+        speed, road, first_step = load_traffic(args.data, **file_options)
+        training, validation, test = split_windows(speed, first_step)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None
+    std, mean = compute_std_mean(speed)
     errors = []
     for seed in range(args.runs):
         torch.manual_seed(seed)
-        model = SpeedForecaster(road, *compute_std_mean(speed))
-        train_model(model, training, validation, args.epochs, seed, args.device)
+        model = SpeedForecaster(road, std, mean)
+        train_model(
+            model,
+            training,
+            validation,
+            epochs=args.epochs,
+            seed=seed,
+            device=args.device,
+        )
         errors.append(compute_errors(model, test, args.device))
     if not dist.is_initialized() or dist.get_rank() == 0:
-        baseline = [compute_errors(repeat_last_value, test)]
+        last_value = functools.partial(repeat_last_value, default=mean)
+        baseline = [compute_errors(last_value, test)]
         print_results({"last value": baseline, "ProductForecaster": errors})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="the dataset directory")
-    parser.add_argument(
-        "--header",
-        action=argparse.BooleanOptionalAction,
-        help="whether los_speed.csv has a header row; inferred by default",
-    )
+    sensor_files.add_file_arguments(parser)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--device", type=torch.device, default="cpu")

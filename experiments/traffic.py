@@ -78,7 +78,9 @@ class ProductEncoder(torch.nn.Module):
         elif options["layer"] == "wavelet":
             self.graph = WaveletBasis.from_product(self.graph)
         num_factors = len(self.graph.shape)
-        self.gnn = ProductGNN(in_channels, channels, 2, None, num_factors, **options)
+        self.gnn = ProductGNN(
+            in_channels, channels, num_layers=2, num_factors=num_factors, **options
+        )
         self.out_channels = steps * channels
 
     def forward(self, x):
@@ -92,10 +94,12 @@ class Forecaster(torch.nn.Module):
 
     def __init__(self, road, std, mean, patch, channels, **options):
         super().__init__()
-        self.std, self.mean, self.steps = std, mean, HISTORY // patch
+        self.std = std
+        self.mean = mean
+        self.steps = HISTORY // patch
         if "layer" in options:
             self.encode = ProductEncoder(
-                road, self.steps, 3 * patch, channels, **options
+                road, self.steps, in_channels=3 * patch, channels=channels, **options
             )
         else:
             self.encode = RecurrentEncoder(road, 3 * patch, channels, **options)
@@ -130,7 +134,12 @@ def train_model(road, std_mean, splits, checkpoint, epochs, peak, **options):
         return compute_mean_mae(model, validation)
 
     result = runner.fit_model(
-        model, optimizer, train_epoch, validate, epochs, checkpoint
+        model,
+        optimizer,
+        train=train_epoch,
+        validate=validate,
+        epochs=epochs,
+        checkpoint=checkpoint,
     )
     return {**result, **compute_test_errors(model, test)}
 
@@ -146,7 +155,7 @@ def compute_test_errors(forecast, windows):
 
 
 def evaluate_last_value(splits):
-    forecast = repeat_last_value
+    forecast = functools.partial(repeat_last_value, default=torch.nan)
     result = {"validation": compute_mean_mae(forecast, splits[1]), "seconds": 0}
     return {"name": "last value", **result, **compute_test_errors(forecast, splits[2])}
 
@@ -155,16 +164,21 @@ def main(argv=None):
     parser = runner.build_parser(__doc__)
     parser.add_argument("--epochs", type=runner.parse_positive_int, default=8)
     args = parser.parse_args(argv)
-    speed, road = load_traffic(args.data)
-    splits = list(split_windows(speed))
-    directory = (
-        args.output / "traffic" / runner.compute_checksum(speed, torch.from_numpy(road))
+    speed, road, first_step = load_traffic(args.data)
+    if speed.isnan().any():
+        parser.error("speeds are missing, which only examples/traffic.py supports")
+    splits = list(split_windows(speed, first_step))
+    checksum = runner.compute_checksum(
+        speed, torch.from_numpy(road), splits[0].tensors[1]
     )
+    directory = args.output / "traffic" / checksum
     fit = functools.partial(train_model, road, compute_std_mean(speed), splits)
     models = {
         name: {**settings, "epochs": args.epochs} for name, settings in MODELS.items()
     }
-    results = runner.tune_and_repeat(directory, fit, models, GRID, args.runs)
+    results = runner.tune_and_repeat(
+        directory, fit, models=models, grid=GRID, runs=args.runs
+    )
     print(
         runner.format_table(
             "test error, mph", [evaluate_last_value(splits), *results], COLUMNS

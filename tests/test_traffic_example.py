@@ -1,9 +1,11 @@
 """The traffic example, on a synthetic week."""
 
+import functools
 import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -36,56 +38,55 @@ def test_no_window_crosses_a_split_boundary():
     assert torch.equal(next(traffic.split_windows(speed)).tensors[0], training[0])
 
 
-CONVERSIONS = {
-    "commas": lambda text: text,
-    "semicolons": lambda text: text.replace(",", ";"),
-    "decimal_commas": lambda text: text.replace(",", ";").replace(".", ","),
-    "tabs": lambda text: text.replace(",", "\t"),
-    "trailing_commas": lambda text: text.replace("\n", ",\r\n") + ",,,,\r\n",
-}
+def test_outage_does_not_shift_the_time_of_day(tmp_path):
+    times = pd.date_range("2024-01-31 22:00", periods=300, freq="5min")
+    frame = pd.DataFrame(SPEED, times, list("abcd")).drop(times[20:50])
+    speed, _, first_step = traffic.load_traffic(write_dataset(tmp_path, frame.to_csv()))
+    assert speed[20:50].isnan().all()
+    assert np.array_equal(speed[50:], SPEED[50:])
+    history, time, _ = next(traffic.split_windows(speed, first_step))[60]
+    assert np.array_equal(history[-1], SPEED[71])
+    assert time % 288 == (60 * times[71].hour + times[71].minute) // 5
 
 
-@pytest.mark.parametrize("header", ["", "a,b,c,d\n", "0,1,2,3\n", "773869,767,541,7\n"])
-@pytest.mark.parametrize("name", CONVERSIONS)
-def test_load_traffic_accepts_csv_dialects(tmp_path, name, header):
-    texts = (CONVERSIONS[name](header + format_csv(table)) for table in (SPEED, ROAD))
-    speed, road = traffic.load_traffic(write_dataset(tmp_path, *texts))
-    assert np.array_equal(speed, SPEED)
-    assert np.array_equal(road, ROAD)
+def test_headers_align_the_adjacency_with_the_speeds(tmp_path):
+    road_text = "d,c,b,a\n" + format_csv(ROAD[::-1, ::-1])
+    write_dataset(tmp_path, "a,b,c,d\n" + format_csv(SPEED), road_text)
+    assert np.array_equal(traffic.load_traffic(tmp_path)[1], ROAD)
 
 
-def test_ambiguous_first_row_requires_the_header_option(tmp_path):
-    write_dataset(tmp_path, "61,55,70,48\n" + format_csv(SPEED))
-    with pytest.raises(ValueError, match="--no-header"):
-        traffic.load_traffic(tmp_path)
-    assert len(traffic.load_traffic(tmp_path, has_header=True)[0]) == 300
-    assert len(traffic.load_traffic(tmp_path, has_header=False)[0]) == 301
+def test_errors_and_loss_exclude_missing_values():
+    nan = torch.nan
+    history = torch.tensor([[[1.0, nan, 5], [nan, nan, 7]]])
+    target = torch.tensor([[[4.0, 6, nan]]])
+    windows = torch.utils.data.TensorDataset(history, torch.zeros(1), target)
+    forecast = functools.partial(traffic.repeat_last_value, default=2)
+    errors = traffic.compute_errors(forecast, windows)
+    assert errors.tolist() == [pytest.approx([3.5, 12.5**0.5])]
+    assert traffic.compute_loss(forecast(history, None), target) == 3
+    assert traffic.compute_loss(history, history * nan) == 0
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "is empty"),
-        ("a,b,c,d\n1,2,3", "line 2 .* but has 3"),
-        ("a,b,c,d\n1,2,3,nan", "line 2 .* missing values"),
-        ("1.5,,3,4", "line 1 .* must hold 4 numbers"),
-        ("Speeds\n7001,7002,7003,7004\n" + format_csv(SPEED), "remove any title"),
-        ("773.869,767.541,767.542,717.447\n" + format_csv(SPEED), "pass --header"),
         (format_csv(SPEED[:239]), "239 time steps, but at least 240"),
+        (format_csv(SPEED[:, :3]), "has 3 sensors, but .* has 4"),
+        (
+            pd.DataFrame(SPEED, pd.date_range("2024", periods=300, freq="h")).to_csv(),
+            "needs 5 minutes",
+        ),
+        (
+            format_csv(SPEED[:210]) + ",,,\n" * 30 + format_csv(SPEED[240:]),
+            "the validation split, steps 210 to 239, has no observed target",
+        ),
     ],
-    ids=[
-        "empty",
-        "short_row",
-        "nan",
-        "empty_cell",
-        "title",
-        "grouped_ids",
-        "short_file",
-    ],
+    ids=["short_file", "sensor_count", "hourly", "empty_split"],
 )
-def test_load_traffic_raises_on_invalid_file(tmp_path, text, message):
+def test_unusable_speeds_raise(tmp_path, text, message):
+    write_dataset(tmp_path, text)
     with pytest.raises(ValueError, match=message):
-        traffic.load_traffic(write_dataset(tmp_path, text))
+        list(traffic.split_windows(traffic.load_traffic(tmp_path)[0]))
 
 
 def test_every_accepted_length_gives_windows_in_each_split():
@@ -94,7 +95,9 @@ def test_every_accepted_length_gives_windows_in_each_split():
 
 
 def test_example_trains_under_torchrun(tmp_path, monkeypatch):
-    write_dataset(tmp_path, format_csv(SPEED), format_csv(np.ones((4, 4))))
+    speed = SPEED.copy()
+    speed[100:110] = speed[270, 1] = np.nan
+    write_dataset(tmp_path, format_csv(speed), format_csv(np.ones((4, 4))))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     command = [sys.executable, "-m", "torch.distributed.run", *launch, traffic.__file__]
