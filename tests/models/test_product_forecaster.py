@@ -83,6 +83,16 @@ def test_missing_values_are_never_read():
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
+def test_nan_is_missing_with_or_without_a_mask():
+    model = build_model()
+    x = sample_inputs(model)["x"]
+    is_observed = torch.rand_like(x) < 0.6
+    expected = model(x, mask=is_observed)
+    x = x.where(is_observed, math.nan)
+    assert_close(model(x), expected)
+    assert_close(model(x, mask=torch.ones_like(is_observed)), expected)
+
+
 def test_model_trained_without_a_mask_fills_gaps_with_the_nearest_earlier_value():
     model, nan = ProductForecaster(2, STEPS, HORIZON), math.nan
     x = torch.tensor([[nan, 2, nan, 4, nan], [nan] * 5]).t()[None, ..., None]

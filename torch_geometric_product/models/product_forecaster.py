@@ -227,10 +227,11 @@ class ProductForecaster(Module):
         mask: Tensor | None,
         covariates: Tensor | None,
     ) -> Tensor:
-        is_missing = torch.zeros_like(x)
+        is_observed = x.isnan().logical_not()
         if mask is not None:
-            mask = mask.expand_as(x)
-            x, is_missing = _fill_forward(x, mask), mask.logical_not().to(x.dtype)
+            is_observed = is_observed & mask
+        x = _fill_forward(x, is_observed)
+        is_missing = is_observed.logical_not().to(x.dtype)
 
         # From here on, nodes precede steps: h is [batch, nodes, patches × hidden].
         features = torch.cat([x, is_missing], -1).transpose(1, 2)
