@@ -29,7 +29,7 @@ from tests.generators import (
 )
 from torch_geometric_product import Factor, ProductGraph
 from torch_geometric_product.factorization import factorize, isomorphism
-from torch_geometric_product.product.projection import Coordinatization
+from torch_geometric_product._array_graph.projection import Coordinatization
 
 CASES = {name: case for name, *case in generate_cases()}
 SEEDS = st.integers(0, 2**32)

@@ -18,7 +18,7 @@ from numpy import ndarray
 from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product.factorization.squares import Labels, Squares
-from torch_geometric_product.product.arcs import Arcs, find_components, group_pairs
+from torch_geometric_product._array_graph.arcs import Arcs, find_components, group_pairs
 from torch_geometric_product.product.orientation import list_traversals
 
 _KERNELS = "torch_geometric_product.factorization._kernels"

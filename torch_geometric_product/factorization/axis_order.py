@@ -12,10 +12,10 @@ from torch_geometric_product.factorization.isomorphism import (
     get_weights_or_ones,
     rank_weights,
 )
-from torch_geometric_product.product.arcs import Arcs
-from torch_geometric_product.product.projection import Coordinatization, Factorization
+from torch_geometric_product._array_graph.arcs import Arcs
+from torch_geometric_product._array_graph.projection import Coordinatization, Factorization
 
-_kernels = LazyLoader("_kernels", globals(), "torch_geometric_product.product._kernels")
+_kernels = LazyLoader("_kernels", globals(), "torch_geometric_product._array_graph._kernels")
 
 
 def sort_axes(primes: Factorization, rtol: float, pos: ndarray | None) -> Factorization:

@@ -26,8 +26,8 @@ from torch_geometric_product.factorization.templates import (
     Template,
 )
 from torch_geometric_product.product import NearProductGraph, ProductGraph
-from torch_geometric_product.product.arcs import Arcs, read_arcs
-from torch_geometric_product.product.projection import (
+from torch_geometric_product._array_graph.arcs import Arcs, read_arcs
+from torch_geometric_product._array_graph.projection import (
     Coordinatization,
     Factorization,
     build_factor,

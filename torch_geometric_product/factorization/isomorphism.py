@@ -11,7 +11,7 @@ from torch_geometric_product._validation import (
     MAX_ISOMORPHISM_BASE_STEPS,
     MAX_ISOMORPHISM_STEPS_PER_ARC,
 )
-from torch_geometric_product.product.arcs import Arcs, are_close, sort_with_indices
+from torch_geometric_product._array_graph.arcs import Arcs, are_close, sort_with_indices
 
 _kernels = LazyLoader(
     "_kernels", globals(), "torch_geometric_product.factorization._kernels.isomorphism"

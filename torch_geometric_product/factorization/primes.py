@@ -19,8 +19,8 @@ from torch_geometric_product.factorization.axis_order import (
 )
 from torch_geometric_product.factorization.isomorphism import IsomorphismMatcher
 from torch_geometric_product.factorization.search import ShortestPathDAG, UndirectedCSR
-from torch_geometric_product.product.arcs import Arcs
-from torch_geometric_product.product.projection import (
+from torch_geometric_product._array_graph.arcs import Arcs
+from torch_geometric_product._array_graph.projection import (
     Coordinatization,
     Factorization,
     merge_dependent_axes,
@@ -31,7 +31,7 @@ _kernels = LazyLoader(
     "_kernels", globals(), "torch_geometric_product.factorization._kernels.labeling"
 )
 _product_kernels = LazyLoader(
-    "_product_kernels", globals(), "torch_geometric_product.product._kernels"
+    "_product_kernels", globals(), "torch_geometric_product._array_graph._kernels"
 )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 from torch_geometric.lazy_loader import LazyLoader
 
-from torch_geometric_product.product.arcs import Arcs, group_pairs, sort_with_indices
+from torch_geometric_product._array_graph.arcs import Arcs, group_pairs, sort_with_indices
 
 _kernels = LazyLoader(
     "_kernels", globals(), "torch_geometric_product.factorization._kernels.search"

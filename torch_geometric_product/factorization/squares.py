@@ -10,7 +10,7 @@ from torch_geometric_product.factorization.search import (
     build_undirected_csr,
     rank_by_bfs,
 )
-from torch_geometric_product.product.arcs import (
+from torch_geometric_product._array_graph.arcs import (
     Arcs,
     find_components,
     group_pairs,

@@ -19,8 +19,8 @@ from torch_geometric_product.factorization.search import (
     rank_by_bfs,
 )
 from torch_geometric_product.product import Factor, ProductGraph
-from torch_geometric_product.product.arcs import Arcs, are_close, read_arcs
-from torch_geometric_product.product.projection import (
+from torch_geometric_product._array_graph.arcs import Arcs, are_close, read_arcs
+from torch_geometric_product._array_graph.projection import (
     Coordinatization,
     Factorization,
     merge_columns,

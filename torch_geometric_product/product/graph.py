@@ -22,7 +22,7 @@ from torch_geometric_product.product.edges import build_product_edges
 from torch_geometric_product.product.factor import Factor
 from torch_geometric_product.product.node_order import NodeOrder
 from torch_geometric_product.product.orientation import orient_chain
-from torch_geometric_product.product.projection import merge_columns, read_product
+from torch_geometric_product._array_graph.projection import merge_columns, read_product
 
 type Axis = int | str
 

@@ -5,7 +5,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from torch_geometric_product.product.arcs import Arcs, read_arcs
+from torch_geometric_product._array_graph.arcs import Arcs, read_arcs
 from torch_geometric_product.product.factor import Factor
 
 

@@ -11,7 +11,7 @@ from torch_geometric.transforms import BaseTransform
 from torch_geometric_product._graph_io import Edges, WeightKey, read_graph
 from torch_geometric_product.factorization.factorize import Factorizer, read_positions
 from torch_geometric_product.factorization.templates import KnownFactor, merge_primes
-from torch_geometric_product.product.arcs import read_arcs, to_weight_array
+from torch_geometric_product._array_graph.arcs import read_arcs, to_weight_array
 from torch_geometric_product.transforms._batch import add_graph_attributes
 
 

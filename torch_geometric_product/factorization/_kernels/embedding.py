@@ -28,7 +28,7 @@ from torch_geometric_product.factorization._kernels.squares import (
     get_priority,
     set_priority,
 )
-from torch_geometric_product.product.arcs import Arcs
+from torch_geometric_product._array_graph.arcs import Arcs
 
 FORCED, LABELED, UNLABELED, SEARCHED, AT_LEAF, TIED = (i << 32 for i in range(6))
 MAX_SOURCES = 16  # that score a cell; the first four propose cells

@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product.factorization._kernels.squares import MAX_DEGREE, EdgeCSR
-from torch_geometric_product.product._kernels import find_root
+from torch_geometric_product._array_graph._kernels import find_root
 
 _MAX_ADJACENT = 4 * MAX_DEGREE  # longer sets of adjacent layers are not enumerated
 

@@ -12,7 +12,7 @@ from torch_geometric.lazy_loader import LazyLoader
 from torch_geometric_product._graph_io import Edges
 from torch_geometric_product._validation import validate_graph_size
 
-_kernels = LazyLoader("_kernels", globals(), "torch_geometric_product.product._kernels")
+_kernels = LazyLoader("_kernels", globals(), "torch_geometric_product._array_graph._kernels")
 
 
 class DuplicateEdgeError(ValueError):

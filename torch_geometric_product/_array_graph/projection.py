@@ -15,7 +15,7 @@ from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product._graph_io import Edges, WeightKey, read_graph
 from torch_geometric_product._validation import validate_indices
-from torch_geometric_product.product.arcs import (
+from torch_geometric_product._array_graph.arcs import (
     Arcs,
     DuplicateEdgeError,
     PairGroups,
@@ -28,7 +28,7 @@ from torch_geometric_product.product.arcs import (
 )
 from torch_geometric_product.product.factor import Factor
 
-_kernels = LazyLoader("_kernels", globals(), "torch_geometric_product.product._kernels")
+_kernels = LazyLoader("_kernels", globals(), "torch_geometric_product._array_graph._kernels")
 
 _HINT = (
     "apply CartesianFactorize to this graph, or pass edge_index and node_coord to the "
