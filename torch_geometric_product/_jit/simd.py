@@ -113,7 +113,7 @@ def full(_: TypingContext, value: types.Float, lanes: types.Integer) -> Lowering
 
 
 @_intrinsic(lambda vector: np.asarray(vector).sum())
-def total(_: TypingContext, vector: Vector) -> Lowering:
+def reduce_sum(_: TypingContext, vector: Vector) -> Lowering:
     """The sum of the lanes, taken pairwise."""
 
     def lower(

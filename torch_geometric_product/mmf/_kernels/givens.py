@@ -153,7 +153,7 @@ def _rotate_with_gradient(
         cos = simd.full(givens.cosine[r], PROBE_COUNT)
         sin = simd.full(-givens.sine[r] if inverse else givens.sine[r], PROBE_COUNT)
         a, b, p, q = _load_row(x, i), _load_row(x, j), _load_row(y, i), _load_row(y, j)
-        gradient[r] += simd.total(b * p - a * q)
+        gradient[r] += simd.reduce_sum(b * p - a * q)
         _store_row(x, i, cos * a - sin * b)
         _store_row(x, j, sin * a + cos * b)
         _store_row(y, i, cos * p - sin * q)
@@ -183,7 +183,7 @@ def _compute_residual(state: LearningState, probes: ndarray, image: ndarray) -> 
         probe, square = _load_row(probes, i), probes[i, 0] * probes[i, 0]
         residual = simd.add_scaled(_load_row(image, i), -state.frequency[i], probe)
         if state.is_mother[i]:
-            error = simd.total(residual * probe) / (PROBE_COUNT * square)
+            error = simd.reduce_sum(residual * probe) / (PROBE_COUNT * square)
             state.frequency[i] += 0.2 * max(error, -state.frequency[i])
         weight = square if state.is_mother[i] else np.float32(0)
         _store_row(probes, i, simd.full(weight, PROBE_COUNT) * residual)

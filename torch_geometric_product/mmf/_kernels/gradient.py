@@ -108,7 +108,7 @@ def compute_error(
             workspace.mark[node] = False
             store_row(x, node, broadcast(0.0))
             store_row(y, node, broadcast(0.0))
-    return simd.total(error)
+    return simd.reduce_sum(error)
 
 
 @fast_helper
@@ -253,5 +253,5 @@ def _accumulate_gradient(
             z_a, r_a = load_row(z, nodes[a]), load_row(r, nodes[a])
             for b in range(a):
                 z_b, r_b = load_row(z, nodes[b]), load_row(r, nodes[b])
-                gradient[angle] += 4 * simd.total(r_a * z_b - z_a * r_b)
+                gradient[angle] += 4 * simd.reduce_sum(r_a * z_b - z_a * r_b)
                 angle += 1

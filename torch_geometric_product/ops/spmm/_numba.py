@@ -213,4 +213,4 @@ def _sddmm_block(
                     for j in range(first, stop, simd.lanes(zero)):
                         factor = simd.load(zero, left, u + j, stop - j)
                         total = total + factor * simd.load(zero, right, v + j, stop - j)
-                    value[k] += simd.total(total)
+                    value[k] += simd.reduce_sum(total)
