@@ -11,7 +11,7 @@ from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product._jit.simd import prefetch
 
 
-@kernel(_nrt=False)
+@kernel
 def pack_indices(
     key: ndarray, low_bits: int, index_bits: int, bucket_end: ndarray, packed: ndarray
 ) -> None:
@@ -29,7 +29,7 @@ def pack_indices(
         bucket_end[bucket] += 1
 
 
-@kernel(_nrt=False)
+@kernel
 def split_runs(
     key: ndarray, bits: int, high: ndarray, low: ndarray, ptr: ndarray
 ) -> int:
@@ -57,7 +57,7 @@ def fill_row_ptr(source: ndarray, row_ptr: ndarray) -> ndarray:
     return row_ptr
 
 
-@helper(_nrt=False)
+@helper
 def find_root(union_find_parent: ndarray, member: int) -> int:
     """Return the lowest member of a union-find set, with path halving."""
     while union_find_parent[member] != member:
@@ -66,7 +66,7 @@ def find_root(union_find_parent: ndarray, member: int) -> int:
     return member
 
 
-@helper(_nrt=False)
+@helper
 def merge_sets(union_find_parent: ndarray, a: int, b: int) -> None:
     low, high = find_root(union_find_parent, a), find_root(union_find_parent, b)
     if low > high:
@@ -82,13 +82,13 @@ def find_roots(union_find_parent: ndarray, members: ndarray) -> ndarray:
     return members
 
 
-@kernel(_nrt=False)
+@kernel
 def merge_set_pairs(union_find_parent: ndarray, a: ndarray, b: ndarray) -> None:
     for i in range(len(a)):
         merge_sets(union_find_parent, a[i], b[i])
 
 
-@kernel(_nrt=False)
+@kernel
 def renumber_factor_nodes(
     factor_node: ndarray, factor_index: ndarray, next_id: ndarray, new_id: ndarray
 ) -> None:
@@ -106,7 +106,7 @@ def renumber_factor_nodes(
             factor_node[v, axis] = new_id[old_id]
 
 
-@kernel(_nrt=False)
+@kernel
 def compute_flat_indices(
     factor_node: ndarray,
     factor_index: ndarray,
@@ -136,7 +136,7 @@ def compute_flat_indices(
     return True
 
 
-@kernel(_nrt=False)
+@kernel
 def project_arcs(
     source: ndarray,
     target: ndarray,
@@ -180,7 +180,7 @@ def project_arcs(
     return is_axis_aligned
 
 
-@kernel(_nrt=False)
+@kernel
 def scatter_min_positions(factor_node: ndarray, pos: ndarray, out: ndarray) -> None:
     """Lower each factor node's row of ``out`` to the minimum ``pos`` of its nodes."""
     for v in range(len(factor_node)):
@@ -190,7 +190,7 @@ def scatter_min_positions(factor_node: ndarray, pos: ndarray, out: ndarray) -> N
                 out[node, dim] = min(out[node, dim], pos[v, dim])
 
 
-@kernel(_nrt=False)
+@kernel
 def copy_rows(x: ndarray, index: ndarray, out: ndarray, start: int, end: int) -> None:
     """Write rows ``start:end`` of ``x[:, index].reshape(-1, C)``. Index -1 gives 0."""
     sample, i = divmod(start, len(index))

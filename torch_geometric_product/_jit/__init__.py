@@ -1,5 +1,5 @@
 """Infrastructure for the numba kernels: compilation, SIMD intrinsics and threads.
 
-Importing numba takes longer than importing the rest of this package, so modules load
-their kernels through PyG's ``LazyLoader``, or import them inside a function.
+Only this package imports numba. That takes longer than importing everything else, so
+each package loads its kernels on first use, through one ``LazyLoader``.
 """

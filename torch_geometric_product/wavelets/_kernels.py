@@ -6,7 +6,7 @@ from numpy import ndarray
 from torch_geometric_product._jit.compile import helper, kernel
 
 
-@kernel(_nrt=False)
+@kernel
 def symmetrize_edges(
     edge_index: ndarray,
     weight: ndarray,
@@ -49,7 +49,7 @@ def symmetrize_edges(
     return count
 
 
-@kernel(_nrt=False)
+@kernel
 def hash_graphs(
     graph: tuple[ndarray, ndarray],
     frequency: ndarray,
@@ -76,12 +76,12 @@ def hash_graphs(
         out[g] = total >> np.uint64(1)
 
 
-@helper(_nrt=False)
+@helper
 def _hash_triple(a: int, b: int, c: int) -> np.uint64:
     return _mix_bits(_mix_bits(_mix_bits(np.uint64(a)) + np.uint64(b)) + np.uint64(c))
 
 
-@helper(_nrt=False)
+@helper
 def _mix_bits(z: np.uint64) -> np.uint64:
     """Apply one step of SplitMix64."""
     z += np.uint64(0x9E3779B97F4A7C15)
@@ -93,7 +93,7 @@ def _mix_bits(z: np.uint64) -> np.uint64:
 type EntryArrays = tuple[ndarray, ndarray, ndarray]
 
 
-@kernel(_nrt=False)
+@kernel
 def find_blocks(
     entries: EntryArrays,
     bounds: ndarray,
@@ -127,7 +127,7 @@ def find_blocks(
     return count
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _is_block(entries: EntryArrays, e: int, m: int) -> bool:
     """Return whether m² entries fill a square in one stage."""
     span = slice(e, e + m * m)
@@ -148,7 +148,7 @@ def _is_block(entries: EntryArrays, e: int, m: int) -> bool:
     return not has_mismatch
 
 
-@kernel(_nrt=False)
+@kernel
 def sort_blocks(
     stage: ndarray,
     node_ptr: ndarray,
@@ -171,7 +171,7 @@ def sort_blocks(
         by_stage[position, 2] = stage.size - offsets[s]
 
 
-@kernel(_nrt=False)
+@kernel
 def hash_entries(
     col: ndarray, stage: ndarray, weight: ndarray, bounds: ndarray, out: ndarray
 ) -> None:

@@ -89,7 +89,7 @@ def create_state(
     return state, edges.astype(np.int32)
 
 
-@helper(_nrt=False)
+@helper
 def _find_slot(table: ndarray, key: int) -> int:
     slot = key & (len(table) - 1)
     while table[slot] != 0 and table[slot] != key:
@@ -97,17 +97,17 @@ def _find_slot(table: ndarray, key: int) -> int:
     return slot
 
 
-@helper(_nrt=False)
+@helper
 def _contains(table: ndarray, key: int) -> bool:
     return table[_find_slot(table, key)] != 0
 
 
-@helper(_nrt=False)
+@helper
 def _hash_pair(factor_nodes: ndarray, a: int, b: int) -> int:
     return factor_nodes[a]["hash"] ^ factor_nodes[b]["hash"]
 
 
-@helper(_nrt=False)
+@helper
 def _hash_cell(state: Embedding, v: int) -> int:
     key = 0
     for a in state.cell[v]:
@@ -115,7 +115,7 @@ def _hash_cell(state: Embedding, v: int) -> int:
     return key
 
 
-@helper(_nrt=False)
+@helper
 def _add_factor_edge(state: Embedding, a: int, b: int) -> None:
     key = _hash_pair(state.factor_nodes, a, b)
     if not _contains(state.edge_table, key):
@@ -129,7 +129,7 @@ def _add_factor_edge(state: Embedding, a: int, b: int) -> None:
             record["degree"] += 1
 
 
-@helper(_nrt=False)
+@helper
 def _find_edge_axis(cell: ndarray, u: int, v: int) -> int:
     """Return the only axis along which two cells differ, or -1."""
     axis, count = -1, 0
@@ -139,26 +139,26 @@ def _find_edge_axis(cell: ndarray, u: int, v: int) -> int:
     return axis if count == 1 else -1
 
 
-@helper(_nrt=False)
+@helper
 def _write_cell(cell: ndarray, v: int, source: int, axis: int, b: int) -> None:
     for k in range(cell.shape[1]):
         cell[v, k] = b if k == axis else cell[source, k]
 
 
-@helper(_nrt=False)
+@helper
 def _occupy_cell(state: Embedding, v: int) -> None:
     key = state.nodes[v]["hash"] = _hash_cell(state, v)
     state.cell_table[_find_slot(state.cell_table, key)] = key
 
 
-@helper(_nrt=False)
+@helper
 def _release_cell(state: Embedding, v: int) -> None:
     """Undo the last :func:`_occupy_cell`."""
     state.cell_table[_find_slot(state.cell_table, state.nodes[v]["hash"])] = 0
     state.cell[v, 0] = -1
 
 
-@helper(_nrt=False)
+@helper
 def _count_adjacent_cells(state: Embedding, v: int, key: int) -> tuple[int, int]:
     """Return how many cells next to that of v are occupied, and how many exist."""
     occupied_count = degree = 0
@@ -172,7 +172,7 @@ def _count_adjacent_cells(state: Embedding, v: int, key: int) -> tuple[int, int]
     return occupied_count, degree
 
 
-@helper(_nrt=False)
+@helper
 def _is_consistent(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -> bool:
     """Return whether the cell of v is free, and next to that of each source."""
     key, source_count = _hash_cell(state, v), 0
@@ -186,7 +186,7 @@ def _is_consistent(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -
     )
 
 
-@helper(_nrt=False)
+@helper
 def _is_extendable(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -> bool:
     """Return whether the unassigned nodes nearest to v have cells that fit all edges.
 
@@ -230,7 +230,7 @@ def _is_extendable(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -
     return depth > 0
 
 
-@helper(_nrt=False)
+@helper
 def _list_sources(graph: EdgeCSR, label: ndarray, state: Embedding, v: int) -> int:
     """List and count the assigned neighbors of v, those of labeled edges first."""
     count = 0
@@ -243,7 +243,7 @@ def _list_sources(graph: EdgeCSR, label: ndarray, state: Embedding, v: int) -> i
     return count
 
 
-@helper(_nrt=False)
+@helper
 def _propose_cell(
     state: Embedding, sources: ndarray, v: int, u: int, axis: int, b: int, count: int
 ) -> bool:
@@ -274,12 +274,12 @@ def _propose_cell(
     return True
 
 
-@helper(_nrt=False)
+@helper
 def _has_several_bits(bits: int) -> bool:
     return bits & (bits - 1) != 0
 
 
-@helper(_nrt=False)
+@helper
 def _rank_candidates(
     graph: EdgeCSR,
     state: Embedding,
@@ -310,7 +310,7 @@ def _rank_candidates(
     return best, first - second if count > 1 else np.inf
 
 
-@helper(_nrt=False)
+@helper
 def _choose_move(
     graph: EdgeCSR,
     label: ndarray,
@@ -359,13 +359,13 @@ def _choose_move(
     return priority + 1, best
 
 
-@helper(_nrt=False)
+@helper
 def _lower_priority(queue: ndarray, v: int, priority: int) -> None:
     if priority < get_priority(queue, np.int64(v)):
         set_priority(queue, np.int64(v), priority)
 
 
-@helper(_nrt=False)
+@helper
 def _queue_neighbors(graph: EdgeCSR, label: ndarray, state: Embedding, u: int) -> None:
     """Queue the unassigned neighbors of u, with lower bounds of their priorities."""
     for arc in range(graph.row_ptr[u], graph.row_ptr[u + 1]):
@@ -382,7 +382,7 @@ def _queue_neighbors(graph: EdgeCSR, label: ndarray, state: Embedding, u: int) -
             _lower_priority(state.queue, v, FORCED if is_mixed else priority)
 
 
-@kernel(_nrt=False)
+@kernel
 def grow_embedding(
     graph: EdgeCSR,
     label: ndarray,

@@ -53,7 +53,7 @@ def allocate_partition(num_nodes: int) -> Partition:
     return Partition(*np.zeros((len(Partition._fields), num_nodes), np.int64))
 
 
-@kernel(_nrt=False)
+@kernel
 def refine_partition(
     links: CSR,
     p: Partition,
@@ -108,7 +108,7 @@ def refine_partition(
                 p.key[u] += links.value[link]
 
 
-@helper(_nrt=False)
+@helper
 def _sort_pairs(key: ndarray, value: ndarray, count: int) -> None:
     """Heapsort: numba's own sorts allocate, and take seconds to compile."""
     for step in range(count + count // 2 - 1, 0, -1):
@@ -125,7 +125,7 @@ def _sort_pairs(key: ndarray, value: ndarray, count: int) -> None:
         key[hole], value[hole] = sifted_key, payload
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _split_cells(
     p: Partition, start: int, count: int, cell_count: int, depth: int, trace: int
 ) -> tuple[int, int, int]:
@@ -165,7 +165,7 @@ def _split_cells(
     return cell_count, depth, trace
 
 
-@kernel(_nrt=False)
+@kernel
 def find_isomorphisms(
     links: CSR,
     arcs: CSR,
@@ -230,7 +230,7 @@ def find_isomorphisms(
     return steps
 
 
-@helper(_nrt=False)
+@helper
 def _undo_splits(p: Partition, start: int, cell_count: int, target_count: int) -> None:
     """Merge the newest cells back into the cells from which they were split."""
     for i in range(cell_count - 1, target_count - 1, -1):
@@ -241,7 +241,7 @@ def _undo_splits(p: Partition, start: int, cell_count: int, target_count: int) -
         p.size[original] += p.size[cell]
 
 
-@helper(_nrt=False)
+@helper
 def _find_next_choice(
     p: Partition, cell: int, first_choice: int, last_choice: int
 ) -> int:
@@ -253,7 +253,7 @@ def _find_next_choice(
     return choice
 
 
-@helper(_nrt=False)
+@helper
 def _preserves_arcs(
     arcs: CSR, rtol: float, mapping: ndarray, start: int, end: int, arc_to: ndarray
 ) -> bool:

@@ -37,7 +37,7 @@ _NODE_FIELDS = [
 NODE_DTYPE = np.dtype((np.record, [(name, np.int32) for name in _NODE_FIELDS]))
 
 
-@kernel(_nrt=False)
+@kernel
 def initialize_nodes(parent_ptr: ndarray, parent: ndarray, nodes: ndarray) -> None:
     """Fill the fields that do not depend on the colors. ``nodes`` holds zeros."""
     for i in range(parent_ptr[-1]):
@@ -49,7 +49,7 @@ def initialize_nodes(parent_ptr: ndarray, parent: ndarray, nodes: ndarray) -> No
         slot_count += 2 * nodes[v].child_count
 
 
-@kernel(_nrt=False)
+@kernel
 def merge_root_neighbors(
     component_ptr: ndarray,
     parent_ptr: ndarray,
@@ -86,7 +86,7 @@ def merge_root_neighbors(
         offset += degree
 
 
-@kernel(_nrt=False)
+@kernel
 def label_nodes(
     component_ptr: ndarray,
     nodes: ndarray,
@@ -126,7 +126,7 @@ def _get_parents(v: int, nodes: ndarray, parent: ndarray) -> ndarray:
     return parent[nodes[v].parent_start : nodes[v + 1].parent_start]
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _prefetch_parents(
     nodes: ndarray, parent: ndarray, table: ndarray, offset: int
 ) -> None:
@@ -139,7 +139,7 @@ def _prefetch_parents(
             prefetch(table, nodes[parent[i + 16]].table_start)
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _infer_label(v: int, root: int, nodes: ndarray, parent: ndarray) -> None:
     """Give ``v`` the only label that the labels of its parents allow."""
     head = tail = root
@@ -162,7 +162,7 @@ def _infer_label(v: int, root: int, nodes: ndarray, parent: ndarray) -> None:
     nodes[v].head = v if is_in_layer else head
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _has_product_neighbors(v: int, root: int, nodes: ndarray, parent: ndarray) -> bool:
     """Return whether ``v`` has the child count and parents of (h, t) in a product.
 
@@ -191,7 +191,7 @@ def _has_product_neighbors(v: int, root: int, nodes: ndarray, parent: ndarray) -
     return is_valid
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _insert_label(v: int, nodes: ndarray, parent: ndarray, table: ndarray) -> bool:
     """Insert the label of ``v`` into a hash set; return ``False`` for a duplicate.
 
@@ -216,7 +216,7 @@ def _insert_label(v: int, nodes: ndarray, parent: ndarray, table: ndarray) -> bo
     return True
 
 
-@kernel(_nrt=False)
+@kernel
 def expand_labels(
     component_ptr: ndarray,
     nodes: ndarray,
@@ -252,7 +252,7 @@ def expand_labels(
                 factor_node[v, axis] = factor_node[head, axis]
 
 
-@kernel(_nrt=False)
+@kernel
 def gather_rows(matrix: ndarray, index: ndarray, out: ndarray) -> None:
     """Write ``matrix[index]`` to ``out``, with prefetching."""
     for i in range(len(index)):

@@ -30,7 +30,7 @@ class Layers(NamedTuple):
     degree: ndarray  # of the pivot
 
 
-@helper
+@helper(allocates=True)
 def _create_layers(
     graph: EdgeCSR, is_on_axis: ndarray, layer: ndarray, fiber: ndarray
 ) -> Layers:
@@ -52,7 +52,7 @@ def _create_layers(
     return Layers(np.arange(count), fibers, adjacent, pivot, degree)
 
 
-@helper
+@helper(allocates=True)
 def _count_shared(a: set[int], b: set[int], limit: int) -> int:
     """Return the size of the intersection, or ``limit`` if that is lower."""
     small, large = (a, b) if len(a) < len(b) else (b, a)
@@ -64,14 +64,14 @@ def _count_shared(a: set[int], b: set[int], limit: int) -> int:
     return count
 
 
-@helper
+@helper(allocates=True)
 def _can_merge(a: set[int], b: set[int]) -> bool:
     """Return whether two layers share at most the fibers that a few errors explain."""
     limit = 1 + min(len(a), len(b)) // 16
     return _count_shared(a, b, limit) < limit
 
 
-@helper
+@helper(allocates=True)
 def _compute_merge_cost(
     layers: Layers, a: int, b: int, slack: int, max_cost: float
 ) -> float:
@@ -101,7 +101,7 @@ def _compute_merge_cost(
     return max(missing_count, 0) / edge_count
 
 
-@helper
+@helper(allocates=True)
 def _merge_pair(layers: Layers, a: int, b: int) -> int:
     parent, fibers, adjacent, pivot, degree = layers
     if len(fibers[a]) > len(fibers[b]):
@@ -118,13 +118,13 @@ def _merge_pair(layers: Layers, a: int, b: int) -> int:
     return b
 
 
-@helper
+@helper(allocates=True)
 def _pack_size(layers: Layers, a: int) -> int:
     """Return a heap entry that puts large layers first."""
     return -(len(layers.fibers[a]) << 32 | a)
 
 
-@kernel
+@kernel(allocates=True)
 def merge_layers(
     graph: EdgeCSR,
     is_on_axis: ndarray,

@@ -13,7 +13,7 @@ from torch_geometric_product._jit.compile import kernel
 from torch_geometric_product._jit.simd import prefetch
 
 
-@kernel(_nrt=False)
+@kernel
 def pack_by_direction(
     source: ndarray, target: ndarray, length: ndarray | None, bits: int, out: ndarray
 ) -> bool:
@@ -35,7 +35,7 @@ def pack_by_direction(
     return True
 
 
-@kernel(_nrt=False)
+@kernel
 def run_bfs(
     row_ptr: ndarray,
     target: ndarray,
@@ -78,7 +78,7 @@ def run_bfs(
     return queue_end
 
 
-@kernel
+@kernel(allocates=True)
 def run_dijkstra(
     row_ptr: ndarray,
     target: ndarray,

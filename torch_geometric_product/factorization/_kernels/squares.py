@@ -32,7 +32,7 @@ def create_queue(item_count: int) -> ndarray:
     return np.full(2 * item_count, ABSENT << _ITEM_BITS)
 
 
-@helper(_nrt=False)
+@helper
 def set_priority(queue: ndarray, item: int, priority: int) -> None:
     index = len(queue) // 2 + item
     entry = np.int64(priority) << _ITEM_BITS | item
@@ -42,18 +42,18 @@ def set_priority(queue: ndarray, item: int, priority: int) -> None:
         index >>= 1
 
 
-@helper(_nrt=False)
+@helper
 def get_priority(queue: ndarray, item: int) -> int:
     return queue[len(queue) // 2 + item] >> _ITEM_BITS
 
 
-@helper(_nrt=False)
+@helper
 def get_first(queue: ndarray) -> tuple[int, int]:
     """Return the lowest priority value and its item."""
     return queue[1] >> _ITEM_BITS, queue[1] & ((1 << _ITEM_BITS) - 1)
 
 
-@helper(_nrt=False)
+@helper
 def _has_edge(graph: EdgeCSR, u: int, v: int) -> bool:
     low, high = graph.row_ptr[u], graph.row_ptr[u + 1] - 1
     while low < high:
@@ -65,7 +65,7 @@ def _has_edge(graph: EdgeCSR, u: int, v: int) -> bool:
     return graph.target[low] == v
 
 
-@helper(_nrt=False)
+@helper
 def _is_diagonal(graph: EdgeCSR, rank: ndarray, a: int, b: int) -> bool:
     """Return whether two nodes are not adjacent, and share at most two neighbors."""
     u, v = (a, b) if rank[a] < rank[b] else (b, a)
@@ -75,7 +75,7 @@ def _is_diagonal(graph: EdgeCSR, rank: ndarray, a: int, b: int) -> bool:
     return count <= 2 and not _has_edge(graph, u, v)
 
 
-@kernel(_nrt=False)
+@kernel
 def find_squares(
     graph: EdgeCSR,
     rank: ndarray,
@@ -120,7 +120,7 @@ def find_squares(
     return count
 
 
-@kernel(_nrt=False)
+@kernel
 def propagate_labels(
     endpoints: ndarray,
     sides: ndarray,
@@ -171,14 +171,14 @@ def propagate_labels(
                 set_priority(queue, other, 2**30 - margin if margin >= 5 else ABSENT)
 
 
-@kernel(_nrt=False)
+@kernel
 def add_degrees(endpoints: ndarray, edge_mask: ndarray, degree: ndarray) -> None:
     for edge in range(len(edge_mask)):
         degree[endpoints[edge, 0]] += edge_mask[edge]
         degree[endpoints[edge, 1]] += edge_mask[edge]
 
 
-@kernel(_nrt=False)
+@kernel
 def score_edges(
     endpoints: ndarray,
     squares: ndarray,

@@ -65,7 +65,7 @@ def block_matmul(blocks: Blocks, x: Tensor, transpose: bool) -> Tensor:
     return torch.from_numpy(out.reshape(x.shape))
 
 
-@kernel(_nrt=False)
+@kernel
 def _multiply_blocks(
     blocks: _BlockArrays,
     transpose: bool,
@@ -100,7 +100,7 @@ def _multiply_blocks(
                 _copy_rows(z, start, stride, out, origin, width, size, count)
 
 
-@helper(_nrt=False)
+@helper
 def _copy_rows(
     source: ndarray,
     source_offset: int,
@@ -120,7 +120,7 @@ def _copy_rows(
             simd.store(vector, target, k + j, count - j)
 
 
-@helper(_nrt=False)
+@helper
 def _apply_blocks(
     zero: simd.Vector,
     blocks: _BlockArrays,
@@ -170,7 +170,7 @@ def _apply_blocks(
                 _store_rows(tile, m - i, z, start, node, first + i, width, remaining)
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _count_pairs(blocks: _BlockArrays, block: int, forward: bool) -> int:
     """Return the length of a run of 2 × 2 blocks that starts at ``block``.
 
@@ -188,7 +188,7 @@ def _count_pairs(blocks: _BlockArrays, block: int, forward: bool) -> int:
     return run
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _apply_pairs(
     zero: simd.Vector,
     blocks: _BlockArrays,
@@ -226,7 +226,7 @@ def _apply_pairs(
                 _apply_pair(zero, entries, z, rows, j, count - j)
 
 
-@helper(_nrt=False, forceinline=True)
+@helper(forceinline=True)
 def _apply_pair(
     zero: simd.Vector,
     entries: tuple[float, ...],
@@ -244,7 +244,7 @@ def _apply_pair(
     simd.store(new_y, z, b, count)
 
 
-@helper(_nrt=False, inline="always")
+@helper(inline="always")
 def _store_rows(
     tile: tuple[simd.Vector, ...],
     row_count: int,

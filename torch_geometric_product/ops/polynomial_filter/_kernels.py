@@ -90,7 +90,7 @@ class _MatmulShape(NamedTuple):
     a_block_stride: int
 
 
-@kernel(_nrt=False)
+@kernel
 def filter_tiles(
     program: Program,
     matrices: Matrices,
@@ -159,7 +159,7 @@ def filter_tiles(
             _copy_rows(targets, width, bias, out[start * c_out :], c_out, rows, c_out)
 
 
-@kernel(_nrt=False)
+@kernel
 def pack_weight(weight: ndarray, terms: ndarray, packed: ndarray) -> None:
     """Arrange ``weight [terms, in, out]`` as :func:`filter_tiles` takes it."""
     _, c_in, c_out = weight.shape
@@ -171,7 +171,7 @@ def pack_weight(weight: ndarray, terms: ndarray, packed: ndarray) -> None:
                 packed[source, i, target * c_out + j] = weight[t, i, j]
 
 
-@kernel(_nrt=False)
+@kernel
 def add_gradients(
     gradients: ndarray,
     terms: ndarray,
@@ -190,7 +190,7 @@ def add_gradients(
         _add_rows(task[-c_in:], row_sum)
 
 
-@kernel(_nrt=False)
+@kernel
 def project_rows(
     sources: Terms, weight: ndarray, bias: ndarray, targets: Terms, rows: Range
 ) -> None:
@@ -209,7 +209,7 @@ def project_rows(
                 _copy_rows(out, c_out, bias, out, c_out, count, c_out)
 
 
-@kernel(_nrt=False)
+@kernel
 def add_gram(left: Terms, right: Terms, out: ndarray, rows: Range) -> None:
     """Add ``left[s]ᵀ @ right[t]``, on a range of rows, to each ``out[s, t]``."""
     source_count, target_count, c_in, c_out = out.shape
@@ -225,12 +225,12 @@ def add_gram(left: Terms, right: Terms, out: ndarray, rows: Range) -> None:
                 _matmul(u, _get_term(right, t)[first * c_out :], block, shape, True)
 
 
-@helper(_nrt=False, inline="always")
+@helper(inline="always")
 def _get_term(terms: Terms, index: int) -> ndarray:
     return terms.rest[(index - 1) * terms.first.size :] if index else terms.first
 
 
-@helper(_nrt=False)
+@helper
 def _run_steps(
     steps: ndarray,
     matrices: Matrices,
@@ -260,7 +260,7 @@ def _run_steps(
         )
 
 
-@helper(_nrt=False)
+@helper
 def _matmul(
     a: ndarray, b: ndarray, c: ndarray, shape: _MatmulShape, accumulate: bool
 ) -> None:
@@ -277,7 +277,7 @@ def _matmul(
         _multiply_panel(narrow, a, b[j:], c[j:], shape, shape.n - j, accumulate)
 
 
-@helper(_nrt=False)
+@helper
 def _multiply_panel(
     zero: simd.Vector,
     a: ndarray,
@@ -304,7 +304,7 @@ def _multiply_panel(
                 simd.store(sums[r], c, (i + r) * stride, count)
 
 
-@helper(_nrt=False)
+@helper
 def _copy_rows(
     x: ndarray,
     x_stride: int,
@@ -323,7 +323,7 @@ def _copy_rows(
             simd.store(value, out, i * out_stride + j, columns - j)
 
 
-@helper(_nrt=False)
+@helper
 def _add_rows(x: ndarray, total: ndarray) -> None:
     """Add all rows of ``x`` to ``total``."""
     zero, width = simd.zeros(x, 2), total.size
@@ -334,7 +334,7 @@ def _add_rows(x: ndarray, total: ndarray) -> None:
         simd.store(part + simd.load(zero, total, j, width - j), total, j, width - j)
 
 
-@kernel(_nrt=False)
+@kernel
 def extend_reach(ptr: ndarray, col: ndarray, reach: ndarray) -> None:
     """Raise ``reach[i]`` to the highest node that shares an entry with node i."""
     for i in range(reach.size):

@@ -64,7 +64,7 @@ def build_csr(row: Tensor, col: Tensor, size: int) -> CSRPattern:
     return CSRPattern(*map(torch.from_numpy, (ptr[:-1], sorted_col, value_index)))
 
 
-@kernel(_nrt=False)
+@kernel
 def _sort_by_row(
     row: ndarray, col: ndarray, ptr: ndarray, sorted_col: ndarray, value_index: ndarray
 ) -> None:
@@ -125,7 +125,7 @@ def launch_spmm(
     run_tasks(run_block, column_blocks * row_blocks)
 
 
-@kernel(_nrt=False)
+@kernel
 def spmm_block(
     matrix: CSRArrays,
     scale: float,
@@ -146,7 +146,7 @@ def spmm_block(
         _spmm_block(four, matrix, scale, operands, width, rows, columns, first_row)
 
 
-@helper(_nrt=False)
+@helper
 def _spmm_block(
     zero: simd.Vector,
     matrix: CSRArrays,
@@ -196,7 +196,7 @@ def sddmm(pattern: CSRPattern, left: Tensor, right: Tensor) -> Tensor:
     return torch.from_numpy(out)
 
 
-@kernel(_nrt=False)
+@kernel
 def _sddmm_block(
     out: CSRArrays, left: ndarray, right: ndarray, width: int, rows: Range
 ) -> None:
