@@ -28,9 +28,9 @@ from tests.generators import (
     to_matrix,
 )
 from torch_geometric_product import Factor, ProductGraph
+from torch_geometric_product._array_graph.sorting import sort_with_indices
 from torch_geometric_product.factorization import factorize
 from torch_geometric_product.nn import AnisotropicConv
-from torch_geometric_product._array_graph.arcs import sort_with_indices
 
 TIME = np.diag([1.0, 2.0], k=1)
 ROAD = nx.to_numpy_array(nx.house_graph()) * np.arange(1.0, 6.0)

@@ -28,8 +28,8 @@ from tests.generators import (
     to_matrix,
 )
 from torch_geometric_product import Factor, ProductGraph
-from torch_geometric_product.factorization import factorize, isomorphism
 from torch_geometric_product._array_graph.projection import Coordinatization
+from torch_geometric_product.factorization import factorize, isomorphism
 
 CASES = {name: case for name, *case in generate_cases()}
 SEEDS = st.integers(0, 2**32)

@@ -1,10 +1,12 @@
 """The kernel cache, and the kernels without the JIT."""
 
 import importlib.util
+import io
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from torch_geometric_product._jit import compile as jit
@@ -75,3 +77,26 @@ def test_kernels_run_with_the_jit_disabled():
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
     command = [sys.executable, "-c", WITHOUT_JIT]
     assert subprocess.run(command, env=environment).returncode == 0
+
+
+@pytest.mark.parametrize("result", ["x", "(x, x)", "(1, x)"])
+def test_kernel_that_returns_an_array_is_rejected(tmp_path, result):
+    """numba turns a KeyboardInterrupt in such a kernel into a SystemError."""
+    path = tmp_path / "cached_kernel.py"
+    path.write_text(MODULE.replace("x + 1", result))
+    with pytest.raises(TypeError, match="must return None or numbers"):
+        import_kernel(path)(np.zeros(2))
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_only_a_terminal_shows_compilation(tmp_path, monkeypatch, is_terminal):
+    path = tmp_path / "cached_kernel.py"
+    path.write_text(MODULE)
+    for is_cached in (False, True):
+        stream = io.StringIO()
+        stream.isatty = lambda: is_terminal
+        monkeypatch.setattr(sys, "stderr", stream)
+        assert import_kernel(path)(1) == 2
+        is_shown = "Compiling add_one" in stream.getvalue()
+        assert is_shown == (is_terminal and not is_cached)
+        assert "\n" not in stream.getvalue()

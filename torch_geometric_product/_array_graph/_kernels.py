@@ -34,7 +34,8 @@ def split_runs(
     key: ndarray, bits: int, high: ndarray, low: ndarray, ptr: ndarray
 ) -> int:
     """Write the offset and the two halves of each run of equal keys; count the runs."""
-    run_count, previous = 0, -1
+    run_count = 0
+    previous = -1
     for i in range(len(key)):
         if key[i] != previous:
             previous = key[i]
@@ -47,14 +48,13 @@ def split_runs(
 
 
 @kernel
-def fill_row_ptr(source: ndarray, row_ptr: ndarray) -> ndarray:
+def fill_row_ptr(source: ndarray, row_ptr: ndarray) -> None:
     """Fill the zeros in ``row_ptr`` with the CSR offsets of a sorted ``source``."""
     for arc in range(len(source)):
         row_ptr[source[arc] + 1] = arc + 1
     for node in range(1, len(row_ptr)):
         if row_ptr[node] == 0:
             row_ptr[node] = row_ptr[node - 1]
-    return row_ptr
 
 
 @helper
@@ -68,18 +68,16 @@ def find_root(union_find_parent: ndarray, member: int) -> int:
 
 @helper
 def merge_sets(union_find_parent: ndarray, a: int, b: int) -> None:
-    low, high = find_root(union_find_parent, a), find_root(union_find_parent, b)
-    if low > high:
-        low, high = high, low
-    union_find_parent[high] = low
+    a = find_root(union_find_parent, a)
+    b = find_root(union_find_parent, b)
+    union_find_parent[max(a, b)] = min(a, b)
 
 
 @kernel
-def find_roots(union_find_parent: ndarray, members: ndarray) -> ndarray:
+def replace_with_roots(union_find_parent: ndarray, members: ndarray) -> None:
     """Overwrite each of ``members`` with the lowest member of its set."""
     for i in range(len(members)):
         members[i] = find_root(union_find_parent, members[i])
-    return members
 
 
 @kernel
@@ -156,11 +154,13 @@ def project_arcs(
     merge the colors of those axes. For a valid arc, the only random memory access is
     the target's flat index.
     """
-    is_axis_aligned, axis_count = True, factor_node.shape[1]
+    is_axis_aligned = True
+    axis_count = factor_node.shape[1]
     base = 0  # the first factor of the current component
     for arc in range(len(source)):
         prefetch(flat_index, target[min(arc + 32, len(source) - 1)])
-        u, v = source[arc], target[arc]
+        u = source[arc]
+        v = target[arc]
         if not factor_ptr[base] <= factor_node[u, 0] < factor_ptr[base + 1]:
             base = factor_index[factor_node[u, 0]]
         difference = flat_index[v] - flat_index[u]
@@ -172,10 +172,12 @@ def project_arcs(
         projected_arc[arc] = node << bits | (node + steps)
         is_in_factor = factor_ptr[factor] <= node + steps < factor_ptr[factor + 1]
         if not is_in_factor or steps * stride[factor] != difference:
-            is_axis_aligned, first = False, -1
+            is_axis_aligned = False
+            first = -1
             for axis in range(axis_count):
                 if factor_node[u, axis] != factor_node[v, axis]:
-                    first = base + axis if first < 0 else first
+                    if first < 0:
+                        first = base + axis
                     merge_sets(union_find_parent, color[base + axis], color[first])
     return is_axis_aligned
 

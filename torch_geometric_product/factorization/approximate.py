@@ -15,15 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
+from torch_geometric_product._array_graph.arcs import Arcs, find_components
+from torch_geometric_product._array_graph.sorting import group_pairs
+from torch_geometric_product.factorization._lazy import kernels
 from torch_geometric_product.factorization.squares import Labels, Squares
-from torch_geometric_product._array_graph.arcs import Arcs, find_components, group_pairs
 from torch_geometric_product.product.orientation import list_traversals
-
-_KERNELS = "torch_geometric_product.factorization._kernels"
-_layers = LazyLoader("_layers", globals(), f"{_KERNELS}.layers")
-_embedding = LazyLoader("_embedding", globals(), f"{_KERNELS}.embedding")
 
 MAX_COST = 0.5  # (factor edges + missing edges + extra edges) / edges
 MAX_EXTRA_EDGES = 0.08  # as a fraction of the edges
@@ -64,7 +61,9 @@ def fit_factors(arcs: Arcs, coord: ndarray, is_undirected: bool = False) -> Fit:
     factors, arc_axis, missing_count = [], np.full(len(is_aligned), -1, np.int8), 0
     for axis, size in enumerate(shape):
         ids = np.flatnonzero(is_aligned & differs[axis])
-        copies = group_pairs(source[axis, ids], target[axis, ids], size, True)
+        copies = group_pairs(
+            source[axis, ids], target[axis, ids], size, with_members=True
+        )
         ids, count, weight = ids[copies.member], copies.count_members(), None
         fibers = np.packbits(np.moveaxis(is_occupied, axis, 0).reshape(size, -1), 1)
         shared_fibers = fibers[copies.first] & fibers[copies.second]
@@ -184,13 +183,17 @@ def _find_layers(squares: Squares, labels: Labels, coord: ndarray) -> ndarray:
     for min_size in (size, 1) if len(assigned) else (size, 16, 4, 1):
         is_kept = is_core.copy()
         for axis in sorted(range(len(layers)), key=lambda k: layers[k].max()):
-            root, is_duplicate = _layers.merge_layers(
+            root = np.arange(layers[axis].max() + 1)
+            is_duplicate = np.zeros(len(root), bool)
+            kernels.layers.merge_layers(
                 squares.graph,
                 is_on_axis=label == axis,
                 layer=layers[axis],
                 fiber=_number_rows(layers[:axis] + layers[axis + 1 :]),
-                weak_edges=weak[label[weak] != axis],
+                weak_edges=squares.endpoints[weak[label[weak] != axis]],
                 min_size=min_size,
+                parent=root,
+                is_duplicate=is_duplicate,
             )
             is_kept &= ~is_duplicate[root][layers[axis]]
             layers[axis] = np.append(_renumber(root), -1)[layers[axis]]
@@ -211,9 +214,9 @@ def _grow_embedding(
     # Beyond the end of a path, a spurious edge would find a free cell.
     if not resolves_ties and extra_count < 0.003 * copy_count:
         factors = [_extend_path(factor, math.isqrt(len(coord))) for factor in factors]
-    state, factor_edges = _embedding.create_state(coord, factors, len(fit.axis))
+    state, factor_edges = kernels.embedding.create_state(coord, factors, len(fit.axis))
     is_tied = np.zeros(len(coord), bool)
-    _embedding.grow_embedding(
+    kernels.embedding.grow_embedding(
         squares.graph,
         labels.axis,
         state,

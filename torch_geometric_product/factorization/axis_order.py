@@ -5,17 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
+from torch_geometric_product._array_graph import kernels
+from torch_geometric_product._array_graph.arcs import Arcs
+from torch_geometric_product._array_graph.projection import (
+    Coordinatization,
+    Factorization,
+)
 from torch_geometric_product.factorization.isomorphism import (
     IsomorphismMatcher,
     get_weights_or_ones,
     rank_weights,
 )
-from torch_geometric_product._array_graph.arcs import Arcs
-from torch_geometric_product._array_graph.projection import Coordinatization, Factorization
-
-_kernels = LazyLoader("_kernels", globals(), "torch_geometric_product._array_graph._kernels")
 
 
 def sort_axes(primes: Factorization, rtol: float, pos: ndarray | None) -> Factorization:
@@ -68,7 +69,8 @@ def renumber_by_position(
         is_fixed = np.array([is_row_major(column) for column in coords.factor_node.T])
         key[coords.repeat_per_node(is_fixed)] = 0  # the sort is stable
     new_id = np.lexsort((key, coords.factor_index)).argsort().astype(np.int32)
-    return Coordinatization(new_id[coords.factor_node], coords.shape, coords.color)
+    coords.factor_node = new_id[coords.factor_node]
+    return coords
 
 
 def find_directions(coords: Coordinatization, pos: ndarray | None) -> ndarray:
@@ -83,7 +85,7 @@ def _locate_factor_nodes(
 ) -> tuple[ndarray, ndarray]:
     """Return each factor node's minimum ``pos``, and each factor's direction."""
     node_pos = np.full((len(coords.factor_index), pos.shape[1]), np.inf)
-    _kernels.scatter_min_positions(coords.factor_node, pos, node_pos)
+    kernels.scatter_min_positions(coords.factor_node, pos, node_pos)
     start = coords.factor_ptr[:-1]
     extent = np.maximum.reduceat(node_pos, start) - np.minimum.reduceat(node_pos, start)
     return node_pos, extent.argmax(axis=1)
@@ -95,7 +97,7 @@ def _find_ties(keys: Sequence[tuple]) -> list[list[int]]:
 
 
 def _sort_degrees(factors: Sequence[Arcs], rtol: float) -> list[list[int]]:
-    return [np.sort(np.diff(factor.compute_row_ptr())).tolist() for factor in factors]
+    return [np.sort(factor.count_out_degrees()).tolist() for factor in factors]
 
 
 def _sort_weight_ranks(factors: Sequence[Arcs], rtol: float) -> list[list[int]]:

@@ -8,6 +8,13 @@ from numpy import ndarray
 from torch import Tensor
 from torch_geometric.data import Data
 
+from torch_geometric_product._array_graph.arcs import Arcs, read_arcs
+from torch_geometric_product._array_graph.projection import (
+    Coordinatization,
+    Factorization,
+    merge_dependent_axes,
+    validate_rtol,
+)
 from torch_geometric_product._graph_io import Edges, Graph, WeightKey, read_graph
 from torch_geometric_product._validation import (
     MAX_FACTORS,
@@ -26,14 +33,7 @@ from torch_geometric_product.factorization.templates import (
     Template,
 )
 from torch_geometric_product.product import NearProductGraph, ProductGraph
-from torch_geometric_product._array_graph.arcs import Arcs, read_arcs
-from torch_geometric_product._array_graph.projection import (
-    Coordinatization,
-    Factorization,
-    build_factor,
-    merge_dependent_axes,
-    validate_rtol,
-)
+from torch_geometric_product.product._from_arrays import build_factor
 
 
 def factorize(

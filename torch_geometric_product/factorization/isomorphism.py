@@ -5,17 +5,19 @@ from typing import Self
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
+from torch_geometric_product._array_graph.arcs import (
+    Arcs,
+    are_close,
+    concatenate_arcs,
+    symmetrize,
+)
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._validation import (
     MAX_ISOMORPHISM_BASE_STEPS,
     MAX_ISOMORPHISM_STEPS_PER_ARC,
 )
-from torch_geometric_product._array_graph.arcs import Arcs, are_close, sort_with_indices
-
-_kernels = LazyLoader(
-    "_kernels", globals(), "torch_geometric_product.factorization._kernels.isomorphism"
-)
+from torch_geometric_product.factorization._lazy import kernels
 
 STEPS_PER_CALL = 1_000_000  # bounds the latency of KeyboardInterrupt
 
@@ -24,12 +26,14 @@ class IsomorphismMatcher:
     """Compares the graphs of a disjoint union; ``graph_ptr`` has their node offsets."""
 
     def __init__(self, union: Arcs, graph_ptr: ndarray, rtol: float) -> None:
-        row_ptr, weight = union.compute_row_ptr(), get_weights_or_ones(union)
-        self.graph_ptr, self.rtol = graph_ptr, rtol
-        self.num_nodes, self.num_arcs = np.diff(graph_ptr), np.diff(row_ptr[graph_ptr])
-        self.arcs = _kernels.CSR(row_ptr, union.target, weight)
-        self.links = _kernels.CSR(*_build_links(union, rank_weights(weight, rtol)))
-        self.partition = _kernels.allocate_partition(union.num_nodes)
+        weight = get_weights_or_ones(union)
+        self.graph_ptr = graph_ptr
+        self.rtol = rtol
+        self.arcs = union.to_csr(weight)
+        self.links = _build_links(union, rank_weights(weight, rtol))
+        self.num_nodes = np.diff(graph_ptr)
+        self.num_arcs = np.diff(self.arcs.row_ptr[graph_ptr])
+        self.partition = kernels.isomorphism.allocate_partition(union.num_nodes)
         self.remaining_steps = MAX_ISOMORPHISM_BASE_STEPS + (
             MAX_ISOMORPHISM_STEPS_PER_ARC * (union.num_nodes + len(weight))
         )
@@ -37,20 +41,17 @@ class IsomorphismMatcher:
     @classmethod
     def from_graphs(cls, graphs: Sequence[Arcs], rtol: float) -> Self:
         graph_ptr = np.cumsum([0, *(graph.num_nodes for graph in graphs)])
-        with_offsets = list(zip(graphs, graph_ptr[:-1].tolist(), strict=True))
-        union = Arcs(
-            int(graph_ptr[-1]),
-            np.concatenate([graph.source + offset for graph, offset in with_offsets]),
-            np.concatenate([graph.target + offset for graph, offset in with_offsets]),
-            np.concatenate([get_weights_or_ones(graph) for graph in graphs]),
-        )
-        return cls(union, graph_ptr, rtol)
+        parts = []
+        for graph, offset in zip(graphs, graph_ptr.tolist(), strict=False):
+            weighted = graph._replace(weight=get_weights_or_ones(graph))
+            parts.append(weighted.shift_nodes(offset, int(graph_ptr[-1])))
+        return cls(concatenate_arcs(parts), graph_ptr, rtol)
 
     @np.errstate(over="ignore")  # without the JIT, NumPy warns when a hash wraps
     def compute_hash(self, graph: int) -> int:
         """Return a graph's Weisfeiler–Lehman hash, refined until it is stable."""
         start, end = self.graph_ptr[graph : graph + 2]
-        _, trace, _ = _kernels.refine_partition(
+        _, trace, _ = kernels.isomorphism.refine_partition(
             self.links, self.partition, start, end, 0, start, pattern_start=start
         )
         return trace
@@ -68,8 +69,8 @@ class IsomorphismMatcher:
         graphs = np.append(pattern, candidates[has_same_size])
         is_isomorphic = np.zeros(len(graphs), bool)
         mapping = np.zeros(self.graph_ptr[-1], np.int64)
-        levels = np.empty(self.num_nodes[pattern], _kernels.LEVEL_DTYPE)
-        state = np.zeros(1, _kernels.STATE_DTYPE)
+        levels = np.empty(self.num_nodes[pattern], kernels.isomorphism.LEVEL_DTYPE)
+        state = np.zeros(1, kernels.isomorphism.STATE_DTYPE)
         while state["graph"][0] < len(graphs):
             if self.remaining_steps <= 0:
                 raise ValueError(
@@ -77,7 +78,7 @@ class IsomorphismMatcher:
                     "nodes exceeded its step limit, since they are too regular; "
                     "declare the factors instead, as in ProductGraph(first, second)"
                 )
-            self.remaining_steps -= _kernels.find_isomorphisms(
+            self.remaining_steps -= kernels.isomorphism.find_isomorphisms(
                 self.links,
                 self.arcs,
                 self.rtol,
@@ -106,14 +107,10 @@ def rank_weights(weight: ndarray, rtol: float) -> ndarray:
     return np.append(0, is_gap.cumsum())[values.searchsorted(weight)]
 
 
-def _build_links(arcs: Arcs, weight_rank: ndarray) -> tuple[ndarray, ndarray, ndarray]:
-    """Return a CSR of each arc and its reverse, labeled by weight and direction."""
-    source = np.concatenate([arcs.source, arcs.target], dtype=np.int64)
-    order = sort_with_indices(source, arcs.num_nodes.bit_length())
-    target = np.concatenate([arcs.target, arcs.source])[order]
-    link_type = np.concatenate([2 * weight_rank, 2 * weight_rank + 1])[order]
+def _build_links(arcs: Arcs, weight_rank: ndarray) -> CSR:
+    """Return the undirected graph, labeled by the weight and direction of each arc."""
+    link_type = np.concatenate([2 * weight_rank, 2 * weight_rank + 1])
     # Refinement sums the labels, so they must be a nonlinear hash of the type.
     digest = (link_type + 1) * 0x5851F42D4C957F2D
     label = ((digest ^ digest >> 32) * 0x2545F4914F6CDD1D >> 32 & 0x7FFFFFFF) + 1
-    row_ptr = Arcs(arcs.num_nodes, source.astype(np.int32), target).compute_row_ptr()
-    return row_ptr, target, label
+    return symmetrize(arcs, label)

@@ -9,30 +9,24 @@
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
-from torch_geometric_product.factorization import search
-from torch_geometric_product.factorization.axis_order import (
-    find_directions,
-    is_row_major,
-    renumber_by_position,
-)
-from torch_geometric_product.factorization.isomorphism import IsomorphismMatcher
-from torch_geometric_product.factorization.search import ShortestPathDAG, UndirectedCSR
-from torch_geometric_product._array_graph.arcs import Arcs
+from torch_geometric_product._array_graph.arcs import Arcs, find_roots
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._array_graph.projection import (
     Coordinatization,
     Factorization,
     merge_dependent_axes,
     project_onto_factors,
 )
-
-_kernels = LazyLoader(
-    "_kernels", globals(), "torch_geometric_product.factorization._kernels.labeling"
+from torch_geometric_product.factorization import search
+from torch_geometric_product.factorization._lazy import kernels
+from torch_geometric_product.factorization.axis_order import (
+    find_directions,
+    is_row_major,
+    renumber_by_position,
 )
-_product_kernels = LazyLoader(
-    "_product_kernels", globals(), "torch_geometric_product._array_graph._kernels"
-)
+from torch_geometric_product.factorization.isomorphism import IsomorphismMatcher
+from torch_geometric_product.factorization.search import ShortestPathDAG
 
 
 def find_primes(
@@ -49,14 +43,13 @@ def find_primes(
     if length is not None:
         search.rerank_by_dijkstra(graph, dag)
     labeling = Labeling(dag)
-    union_find_parent = labeling.union_find_parent
     while not (dag.is_connected and labeling.has_one_color()):
         coords = labeling.compute_coordinates()
         if coords is None:
             continue
         if dag.is_connected:
             coords = renumber_by_position(coords, pos)
-        factors = project_onto_factors(arcs, coords, union_find_parent, rtol)
+        factors = project_onto_factors(arcs, coords, rtol)
         if factors is None:
             continue
         if dag.is_connected:
@@ -65,7 +58,7 @@ def find_primes(
         if shared and pos is not None and not _has_row_major_shared_axes(shared):
             # Align the components by pos, since each could be reflected separately.
             coords = renumber_by_position(coords, pos)
-            factors = project_onto_factors(arcs, coords, union_find_parent, rtol)
+            factors = project_onto_factors(arcs, coords, rtol)
             assert factors is not None
             shared = _extract_shared_primes(coords, factors, rtol, pos)
         if shared is None:
@@ -81,7 +74,7 @@ def to_single_factor(arcs: Arcs) -> Factorization:
     return Factorization(coord[:, : len(factors)], factors)
 
 
-def _is_trivially_prime(graph: UndirectedCSR, dag: ShortestPathDAG) -> bool:
+def _is_trivially_prime(graph: CSR, dag: ShortestPathDAG) -> bool:
     """Detect a leaf or components of coprime sizes, which most real graphs have."""
     if not dag.is_connected:
         return np.gcd.reduce(dag.component_ptr) == 1
@@ -98,12 +91,12 @@ class Labeling:
 
     def __init__(self, dag: ShortestPathDAG) -> None:
         num_nodes = len(dag.rank)
-        self.dag, self.nodes = dag, np.zeros(num_nodes + 1, _kernels.NODE_DTYPE)
-        _kernels.initialize_nodes(dag.parent_ptr, dag.parent, self.nodes)
+        self.dag, self.nodes = dag, np.zeros(num_nodes + 1, kernels.labeling.NODE_DTYPE)
+        kernels.labeling.initialize_nodes(dag.parent_ptr, dag.parent, self.nodes)
         root_degree = self.nodes["child_count"][dag.component_ptr[:-1]]
         self.union_find_parent = np.arange(num_nodes, dtype=np.int32)
         self.root_neighbors = np.empty(root_degree.sum(), np.int32)
-        _kernels.merge_root_neighbors(
+        kernels.labeling.merge_root_neighbors(
             dag.component_ptr,
             dag.parent_ptr,
             dag.parent,
@@ -121,7 +114,7 @@ class Labeling:
     def compute_coordinates(self) -> Coordinatization | None:
         """Return one axis for each color, or merge some colors and return ``None``."""
         self.nodes["color"][self.root_neighbors] = self._find_root_neighbor_colors()
-        is_consistent = _kernels.label_nodes(
+        is_consistent = kernels.labeling.label_nodes(
             self.dag.component_ptr,
             self.nodes,
             self.dag.parent,
@@ -131,8 +124,7 @@ class Labeling:
         return self._expand_labels() if is_consistent else None
 
     def _find_root_neighbor_colors(self) -> ndarray:
-        members = self.root_neighbors.copy()
-        return _product_kernels.find_roots(self.union_find_parent, members)
+        return find_roots(self.union_find_parent, self.root_neighbors)
 
     def _expand_labels(self) -> Coordinatization:
         rank, component_ptr = self.dag.rank, self.dag.component_ptr
@@ -146,10 +138,12 @@ class Labeling:
         color[component, axis] = colors
         shape = np.ones_like(color)
         by_rank = np.empty((len(rank), color.shape[1]), np.int32)
-        _kernels.expand_labels(component_ptr, self.nodes, axis_of_color, by_rank, shape)
+        kernels.labeling.expand_labels(
+            component_ptr, self.nodes, axis_of_color, by_rank, shape
+        )
         factor_node = np.empty_like(by_rank)
-        _kernels.gather_rows(by_rank, rank, factor_node)
-        coords = Coordinatization(factor_node, shape, color)
+        kernels.labeling.gather_rows(by_rank, rank, factor_node)
+        coords = Coordinatization(factor_node, shape, color, self.union_find_parent)
         return coords.renumber_by_first_occurrence()
 
 

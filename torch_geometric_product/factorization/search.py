@@ -4,21 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
-from torch_geometric_product._array_graph.arcs import Arcs, group_pairs, sort_with_indices
-
-_kernels = LazyLoader(
-    "_kernels", globals(), "torch_geometric_product.factorization._kernels.search"
-)
-
-
-class UndirectedCSR(NamedTuple):
-    """The underlying undirected graph, with integer edge lengths for Dijkstra."""
-
-    row_ptr: ndarray
-    target: ndarray
-    length: ndarray | None
+from torch_geometric_product._array_graph.arcs import NO_VALUES, Arcs, symmetrize
+from torch_geometric_product._array_graph.csr import CSR
+from torch_geometric_product._array_graph.sorting import sort_with_indices
+from torch_geometric_product.factorization._lazy import kernels
 
 
 class ShortestPathDAG(NamedTuple):
@@ -64,30 +54,26 @@ def quantize_weights(weight: ndarray, num_nodes: int, rtol: float) -> ndarray:
     return length[bin_index]
 
 
-def build_undirected_csr(arcs: Arcs, length: ndarray | None = None) -> UndirectedCSR:
+def build_undirected_csr(arcs: Arcs, length: ndarray | None = None) -> CSR:
     """Symmetrize a graph. Two opposite arcs get the minimum of their lengths."""
     if _is_symmetric(arcs, length):
-        return UndirectedCSR(arcs.compute_row_ptr(), arcs.target, length)
-    source = np.concatenate([arcs.source, arcs.target])
-    target = np.concatenate([arcs.target, arcs.source])
-    groups = group_pairs(source, target, arcs.num_nodes, length is not None)
-    if length is not None:
-        length, _ = groups.compute_min_max(np.tile(length, 2))
-    symmetric = Arcs(arcs.num_nodes, groups.first, groups.second)
-    return UndirectedCSR(symmetric.compute_row_ptr(), symmetric.target, length)
+        return arcs.to_csr(NO_VALUES if length is None else length)
+    return symmetrize(arcs, None if length is None else np.tile(length, 2), np.minimum)
 
 
 def _is_symmetric(arcs: Arcs, length: ndarray | None) -> bool:
     keys = np.empty((2, len(arcs.source) // 2 + 1), np.int64)
     bits = arcs.num_nodes.bit_length()
-    if not _kernels.pack_by_direction(arcs.source, arcs.target, length, bits, keys):
+    if not kernels.search.pack_by_direction(
+        arcs.source, arcs.target, length, bits, keys
+    ):
         return False
     forward, backward = keys[:, :-1]
     backward.sort()
     return bool((forward == backward).all())
 
 
-def rank_by_bfs(graph: UndirectedCSR) -> ShortestPathDAG:
+def rank_by_bfs(graph: CSR) -> ShortestPathDAG:
     """Search from a node of minimum degree, which minimizes the number of colors."""
     row_ptr, target, _ = graph
     degree = row_ptr[1:] - row_ptr[:-1]
@@ -95,19 +81,21 @@ def rank_by_bfs(graph: UndirectedCSR) -> ShortestPathDAG:
     order, rank = np.empty(num_nodes, np.int32), np.full(num_nodes, -1, np.int32)
     parent_ptr = np.zeros(num_nodes + 1, np.int32)
     outputs = order, rank, parent_ptr, np.empty(len(target) // 2 + 1, np.int32)
-    count = _kernels.run_bfs(row_ptr, target, degree.argmin(keepdims=True), 0, *outputs)
+    count = kernels.search.run_bfs(
+        row_ptr, target, degree.argmin(keepdims=True), 0, *outputs
+    )
     if count == num_nodes:
         return ShortestPathDAG(*outputs, np.array([0, num_nodes]))
     roots = sort_with_indices(degree.astype(np.int64), num_nodes.bit_length())
-    _kernels.run_bfs(row_ptr, target, roots, count, *outputs)
+    kernels.search.run_bfs(row_ptr, target, roots, count, *outputs)
     root_ranks = np.flatnonzero(parent_ptr[1:] == parent_ptr[:-1])
     return ShortestPathDAG(*outputs, np.append(root_ranks, num_nodes))
 
 
-def rerank_by_dijkstra(graph: UndirectedCSR, dag: ShortestPathDAG) -> None:
+def rerank_by_dijkstra(graph: CSR, dag: ShortestPathDAG) -> None:
     """Overwrite ``dag`` with the weighted shortest paths from the same roots."""
     num_nodes = len(dag.order)
-    _kernels.run_dijkstra(
+    kernels.search.run_dijkstra(
         *graph,
         roots=dag.order[dag.component_ptr[:-1]],
         bits=num_nodes.bit_length(),

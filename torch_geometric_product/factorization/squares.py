@@ -4,21 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
-from torch_geometric_product.factorization.search import (
-    build_undirected_csr,
-    rank_by_bfs,
-)
 from torch_geometric_product._array_graph.arcs import (
     Arcs,
     find_components,
-    group_pairs,
-    sort_with_indices,
+    symmetrize,
 )
-
-_kernels = LazyLoader(
-    "_kernels", globals(), "torch_geometric_product.factorization._kernels.squares"
+from torch_geometric_product._array_graph.sorting import group_pairs, sort_with_indices
+from torch_geometric_product.factorization._lazy import kernels
+from torch_geometric_product.factorization.search import (
+    build_undirected_csr,
+    rank_by_bfs,
 )
 
 
@@ -37,6 +33,8 @@ class Squares:
         node_index: The index here of each input node. Nodes are in breadth-first order,
             so that neighbors are close in memory.
         edges: Each edge once.
+        endpoints: ``[E, 2]``, the same edges.
+        graph: Both directions of each edge, whose value is the index of the edge.
         sides: ``[S, 4]``, the edges of each square in cyclic order.
         square_count: The number of squares of each edge.
     """
@@ -45,20 +43,18 @@ class Squares:
         size, undirected = arcs.num_nodes, build_undirected_csr(arcs)
         self.node_index = rank_by_bfs(undirected).rank
         source = self.node_index.repeat(np.diff(undirected.row_ptr))
-        target = self.node_index[undirected.target]
+        target = self.node_index[undirected.col]
         is_forward = source < target
-        low, high, *_ = group_pairs(source[is_forward], target[is_forward], size, False)
-        both = group_pairs(np.r_[low, high], np.r_[high, low], size, with_members=True)
-        self.edges = Arcs(size, low, high)
-        self.graph = _kernels.EdgeCSR(
-            row_ptr=Arcs(size, both.first, both.second).compute_row_ptr(),
-            target=both.second,
-            edge=np.tile(np.arange(len(low), dtype=np.int32), 2)[both.member],
-            endpoints=np.stack([low, high], axis=1),
+        low, high, *_ = group_pairs(
+            source[is_forward], target[is_forward], size, with_members=False
         )
+        self.edges = Arcs(size, low, high)
+        self.endpoints = np.stack([low, high], axis=1)
+        edge_id = np.arange(len(low), dtype=np.int32)
+        self.graph = symmetrize(self.edges, np.tile(edge_id, 2))
         self.square_count = np.zeros(len(low), np.int32)
-        sides = np.empty((_kernels.MAX_SQUARES_PER_EDGE * len(low), 4), np.int32)
-        count = _kernels.find_squares(
+        sides = np.empty((kernels.squares.MAX_SQUARES_PER_EDGE * len(low), 4), np.int32)
+        count = kernels.squares.find_squares(
             self.graph,
             rank=np.diff(self.graph.row_ptr) * np.int64(size) + np.arange(size),
             wedges=np.full((size, 4), -1, np.int32),
@@ -73,7 +69,7 @@ class Squares:
     def count_degrees(self, edge_mask: ndarray) -> ndarray:
         """Return each node's number of edges in ``edge_mask``."""
         degree = np.zeros(self.edges.num_nodes, np.int32)
-        _kernels.add_degrees(self.graph.endpoints, edge_mask, degree)
+        kernels.squares.add_degrees(self.endpoints, edge_mask, degree)
         return degree
 
     def label_edges(self, axis_count: int) -> Labels:
@@ -95,13 +91,13 @@ class Squares:
     def extend_labels(self, label: ndarray, axis_count: int) -> Labels:
         """Spread ``label`` across squares, then let each parallel class vote as one."""
         label, sides = label.copy(), self.sides.T.copy()
-        _kernels.propagate_labels(
-            self.graph.endpoints,
+        kernels.squares.propagate_labels(
+            self.endpoints,
             self.sides.ravel(),
             side_ptr=np.r_[0, self.square_count.cumsum()],
             side_index=self._side_index,
             seeds=np.flatnonzero(label >= 0),
-            queue=_kernels.create_queue(len(label)),
+            queue=kernels.squares.create_queue(len(label)),
             votes=np.zeros((len(label), axis_count), np.int32),
             degree=np.zeros((self.edges.num_nodes, axis_count), np.int32),
             label=label,
@@ -143,8 +139,8 @@ class Squares:
         survival = np.bincount(degree)[::-1].cumsum()[::-1]
         votes = np.diff(np.log1p(survival), append=0) + 0.2 * np.arange(len(survival))
         score = np.empty(len(is_member))
-        _kernels.score_edges(
-            self.graph.endpoints, self.sides, is_member, degree, votes, score
+        kernels.squares.score_edges(
+            self.endpoints, self.sides, is_member, degree, votes, score
         )
         return score
 

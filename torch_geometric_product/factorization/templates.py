@@ -8,6 +8,13 @@ import numpy as np
 import torch
 from numpy import ndarray
 
+from torch_geometric_product._array_graph.arcs import Arcs, are_close, read_arcs
+from torch_geometric_product._array_graph.projection import (
+    Coordinatization,
+    Factorization,
+    merge_columns,
+    project_onto_factors,
+)
 from torch_geometric_product._graph_io import Graph
 from torch_geometric_product.factorization.isomorphism import (
     IsomorphismMatcher,
@@ -19,13 +26,6 @@ from torch_geometric_product.factorization.search import (
     rank_by_bfs,
 )
 from torch_geometric_product.product import Factor, ProductGraph
-from torch_geometric_product._array_graph.arcs import Arcs, are_close, read_arcs
-from torch_geometric_product._array_graph.projection import (
-    Coordinatization,
-    Factorization,
-    merge_columns,
-    project_onto_factors,
-)
 
 type KnownFactor = Factor | ProductGraph | Graph
 
@@ -119,7 +119,7 @@ class AxisTemplates:
             return None
         coord = np.indices(shape).reshape(len(shape), -1).T
         coords = Coordinatization.from_coord(coord)
-        factors = project_onto_factors(arcs, coords, coords.color.flatten(), self.rtol)
+        factors = project_onto_factors(arcs, coords, self.rtol)
         if factors is None:
             return None
         result = coords.to_factorization(factors)

@@ -15,7 +15,9 @@ from torch_geometric_product._compat import (
     is_vectorized_gradient,
 )
 
-_kernels = LazyLoader("_kernels", globals(), "torch_geometric_product._array_graph._kernels")
+_kernels = LazyLoader(
+    "_kernels", globals(), "torch_geometric_product._array_graph._kernels"
+)
 _parallel = LazyLoader("_parallel", globals(), "torch_geometric_product._jit.parallel")
 
 _MIN_KERNEL_NUMEL = 2**16  # below this, torch's operators have less overhead

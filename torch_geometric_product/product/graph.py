@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import ModuleList
 from torch_geometric.data import Batch, Data
 
+from torch_geometric_product._array_graph.projection import merge_columns
 from torch_geometric_product._compat import ConstantsModule
 from torch_geometric_product._graph_io import Edges, Graph, WeightKey, is_float_vector
 from torch_geometric_product._validation import (
@@ -18,11 +19,11 @@ from torch_geometric_product._validation import (
     validate_graph_size,
     validate_indices,
 )
+from torch_geometric_product.product._from_arrays import read_product
 from torch_geometric_product.product.edges import build_product_edges
 from torch_geometric_product.product.factor import Factor
 from torch_geometric_product.product.node_order import NodeOrder
 from torch_geometric_product.product.orientation import orient_chain
-from torch_geometric_product._array_graph.projection import merge_columns, read_product
 
 type Axis = int | str
 

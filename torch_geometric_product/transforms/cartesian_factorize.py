@@ -8,10 +8,10 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
+from torch_geometric_product._array_graph.arcs import read_arcs, to_float_array
 from torch_geometric_product._graph_io import Edges, WeightKey, read_graph
 from torch_geometric_product.factorization.factorize import Factorizer, read_positions
 from torch_geometric_product.factorization.templates import KnownFactor, merge_primes
-from torch_geometric_product._array_graph.arcs import read_arcs, to_weight_array
 from torch_geometric_product.transforms._batch import add_graph_attributes
 
 
@@ -84,7 +84,11 @@ class CartesianFactorize(BaseTransform):
         return add_graph_attributes(data, edges, compute_attributes)
 
     def _compute_coord(self, edges: Edges, pos: ndarray | None) -> ndarray:
-        arrays = edges.edge_index.numpy(force=True), to_weight_array(edges), pos
+        arrays = (
+            edges.edge_index.numpy(force=True),
+            None if edges.edge_weight is None else to_float_array(edges.edge_weight),
+            pos,
+        )
         contents = [None if a is None else (a.dtype, a.tobytes()) for a in arrays]
         key = edges.num_nodes, contents
         cache = self._cache  # read once: another thread may replace it

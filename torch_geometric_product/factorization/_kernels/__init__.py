@@ -2,3 +2,14 @@
 
 Callers allocate every large array, since NumPy requests huge pages and numba does not.
 """
+
+from torch_geometric_product.factorization._kernels import (
+    embedding,
+    isomorphism,
+    labeling,
+    layers,
+    search,
+    squares,
+)
+
+__all__ = ["embedding", "isomorphism", "labeling", "layers", "search", "squares"]

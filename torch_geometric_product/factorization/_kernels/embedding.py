@@ -18,17 +18,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from torch_geometric_product._array_graph.arcs import Arcs
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product.factorization._kernels.squares import (
     ABSENT,
     MAX_DEGREE,
-    EdgeCSR,
     create_queue,
     get_first,
     get_priority,
     set_priority,
 )
-from torch_geometric_product._array_graph.arcs import Arcs
 
 FORCED, LABELED, UNLABELED, SEARCHED, AT_LEAF, TIED = (i << 32 for i in range(6))
 MAX_SOURCES = 16  # that score a cell; the first four propose cells
@@ -173,10 +173,10 @@ def _count_adjacent_cells(state: Embedding, v: int, key: int) -> tuple[int, int]
 
 
 @helper
-def _is_consistent(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -> bool:
+def _is_consistent(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bool:
     """Return whether the cell of v is free, and next to that of each source."""
     key, source_count = _hash_cell(state, v), 0
-    for u in graph.target[graph.row_ptr[v] : graph.row_ptr[v + 1]]:
+    for u in graph.col[graph.row_ptr[v] : graph.row_ptr[v + 1]]:
         if state.cell[u, 0] >= 0:
             source_count += 1
             if not _contains(state.edge_table, key ^ state.nodes[u]["hash"]):
@@ -187,7 +187,7 @@ def _is_consistent(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -
 
 
 @helper
-def _is_extendable(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -> bool:
+def _is_extendable(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bool:
     """Return whether the unassigned nodes nearest to v have cells that fit all edges.
 
     This is a backtracking search, which answers ``True`` at its step limit.
@@ -196,7 +196,7 @@ def _is_extendable(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -
     stack[0]["node"], head, size = v, 0, 1
     while head < size < len(stack):  # a breadth-first search
         u, head = stack[head]["node"], head + 1
-        for w in graph.target[row_ptr[u] : row_ptr[u + 1]]:
+        for w in graph.col[row_ptr[u] : row_ptr[u + 1]]:
             is_new = size < len(stack) and cell[w, 0] < 0
             for i in range(size if is_new else 0):
                 is_new &= stack[i]["node"] != w
@@ -231,12 +231,12 @@ def _is_extendable(graph: EdgeCSR, state: Embedding, v: int, is_induced: bool) -
 
 
 @helper
-def _list_sources(graph: EdgeCSR, label: ndarray, state: Embedding, v: int) -> int:
+def _list_sources(graph: CSR, label: ndarray, state: Embedding, v: int) -> int:
     """List and count the assigned neighbors of v, those of labeled edges first."""
     count = 0
     for is_labeled in (True, False):
         for arc in range(graph.row_ptr[v], graph.row_ptr[v + 1]):
-            u, k = graph.target[arc], label[graph.edge[arc]]
+            u, k = graph.col[arc], label[graph.value[arc]]
             if (k >= 0) == is_labeled and state.cell[u, 0] >= 0 and count < MAX_SOURCES:
                 state.sources[count]["node"], state.sources[count]["label"] = u, k
                 count += 1
@@ -281,7 +281,7 @@ def _has_several_bits(bits: int) -> bool:
 
 @helper
 def _rank_candidates(
-    graph: EdgeCSR,
+    graph: CSR,
     state: Embedding,
     v: int,
     count: int,
@@ -312,7 +312,7 @@ def _rank_candidates(
 
 @helper
 def _choose_move(
-    graph: EdgeCSR,
+    graph: CSR,
     label: ndarray,
     state: Embedding,
     v: int,
@@ -366,10 +366,10 @@ def _lower_priority(queue: ndarray, v: int, priority: int) -> None:
 
 
 @helper
-def _queue_neighbors(graph: EdgeCSR, label: ndarray, state: Embedding, u: int) -> None:
+def _queue_neighbors(graph: CSR, label: ndarray, state: Embedding, u: int) -> None:
     """Queue the unassigned neighbors of u, with lower bounds of their priorities."""
     for arc in range(graph.row_ptr[u], graph.row_ptr[u + 1]):
-        v, k = graph.target[arc], label[graph.edge[arc]]
+        v, k = graph.col[arc], label[graph.value[arc]]
         if state.cell[v, 0] >= 0:
             continue
         node = state.nodes[v]
@@ -384,7 +384,7 @@ def _queue_neighbors(graph: EdgeCSR, label: ndarray, state: Embedding, u: int) -
 
 @kernel
 def grow_embedding(
-    graph: EdgeCSR,
+    graph: CSR,
     label: ndarray,
     state: Embedding,
     factor_edges: ndarray,
@@ -397,7 +397,7 @@ def grow_embedding(
     ``is_induced`` means that hardly any edge is missing between nodes, so a missing
     edge excludes a cell. ``is_tied`` receives the nodes from the first tie on.
     """
-    row_ptr, target, edge, _ = graph
+    row_ptr, target, edge = graph
     cell, nodes, queue = state.cell, state.nodes, state.queue
     for a, b in factor_edges:
         _add_factor_edge(state, a, b)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._jit.compile import helper, kernel
 
 HASH_MULTIPLIER = 0x5851F42D4C957F2D
@@ -25,12 +26,6 @@ def _build_record_dtype(*fields: str) -> np.dtype:
 # Where a paused search resumes, and one level of its backtracking stack.
 STATE_DTYPE = _build_record_dtype("graph", "cell_count", "depth", "choice", "cell")
 LEVEL_DTYPE = _build_record_dtype("cell_count", "cell", "first_choice", "last_choice")
-
-
-class CSR(NamedTuple):
-    row_ptr: ndarray
-    target: ndarray
-    value: ndarray
 
 
 class Partition(NamedTuple):
@@ -101,7 +96,7 @@ def refine_partition(
         for v in p.node[splitter : splitter + p.size[splitter] * is_match]:
             steps += 1 + links.row_ptr[v + 1] - links.row_ptr[v]
             for link in range(links.row_ptr[v], links.row_ptr[v + 1]):
-                u = links.target[link]
+                u = links.col[link]
                 if p.key[u] == 0:
                     p.touched[touched_count] = u
                     touched_count += 1

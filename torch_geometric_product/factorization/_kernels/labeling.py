@@ -17,9 +17,9 @@ ancestors, and their colors belong to one prime.
 import numpy as np
 from numpy import ndarray
 
+from torch_geometric_product._array_graph._kernels import merge_sets
 from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product._jit.simd import prefetch
-from torch_geometric_product._array_graph._kernels import merge_sets
 
 FAILED = -1  # the head of a node that has no consistent label
 HUB_CHILD_COUNT = 8192  # the hash set of a node with more children exceeds the cache

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from torch_geometric_product._jit.compile import helper, kernel
-from torch_geometric_product.factorization._kernels.squares import MAX_DEGREE, EdgeCSR
 from torch_geometric_product._array_graph._kernels import find_root
+from torch_geometric_product._array_graph.csr import CSR
+from torch_geometric_product._jit.compile import helper, kernel
+from torch_geometric_product.factorization._kernels.squares import MAX_DEGREE
 
 _MAX_ADJACENT = 4 * MAX_DEGREE  # longer sets of adjacent layers are not enumerated
 
@@ -32,9 +33,9 @@ class Layers(NamedTuple):
 
 @helper(allocates=True)
 def _create_layers(
-    graph: EdgeCSR, is_on_axis: ndarray, layer: ndarray, fiber: ndarray
+    graph: CSR, is_on_axis: ndarray, layer: ndarray, fiber: ndarray, parent: ndarray
 ) -> Layers:
-    count = layer.max() + 1
+    count = len(parent)
     fibers = [set(range(0)) for _ in range(count)]
     adjacent = [set(range(0)) for _ in range(count)]
     pivot, degree = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -44,12 +45,12 @@ def _create_layers(
         fibers[a].add(fiber[v])
         arc_count = 0
         for arc in range(graph.row_ptr[v], graph.row_ptr[v + 1]):
-            if is_on_axis[graph.edge[arc]] and layer[graph.target[arc]] != a:
-                adjacent[a].add(layer[graph.target[arc]])
+            if is_on_axis[graph.value[arc]] and layer[graph.col[arc]] != a:
+                adjacent[a].add(layer[graph.col[arc]])
                 arc_count += 1
         if arc_count > degree[a]:
             pivot[a], degree[a] = v, arc_count
-    return Layers(np.arange(count), fibers, adjacent, pivot, degree)
+    return Layers(parent, fibers, adjacent, pivot, degree)
 
 
 @helper(allocates=True)
@@ -126,31 +127,34 @@ def _pack_size(layers: Layers, a: int) -> int:
 
 @kernel(allocates=True)
 def merge_layers(
-    graph: EdgeCSR,
+    graph: CSR,
     is_on_axis: ndarray,
     layer: ndarray,
     fiber: ndarray,
     weak_edges: ndarray,
     min_size: int,
-) -> tuple[ndarray, ndarray]:
-    """Return each layer's root, and which roots may still duplicate a larger layer.
+    parent: ndarray,
+    is_duplicate: ndarray,
+) -> None:
+    """Write each layer's root to ``parent``, which holds the identity permutation.
+
+    ``is_duplicate`` marks the roots that may still duplicate a larger layer.
 
     First, ``weak_edges`` merge layers that share no fiber. Then each layer of at least
     ``min_size`` nodes is a center. The neighbors of its pivot lie in distinct layers, a
     clique. Any other layer next to the center joins the member of the clique that
     shares no fiber with it and clearly fits best, or else extends the clique.
     """
-    layers = _create_layers(graph, is_on_axis, layer, fiber)
-    parent, fibers, adjacent, pivot, degree = layers
-    for edge in weak_edges:
-        a = find_root(parent, layer[graph.endpoints[edge, 0]])
-        b = find_root(parent, layer[graph.endpoints[edge, 1]])
+    layers = _create_layers(graph, is_on_axis, layer, fiber, parent)
+    _, fibers, adjacent, pivot, degree = layers
+    for u, v in weak_edges:
+        a = find_root(parent, layer[u])
+        b = find_root(parent, layer[v])
         if a != b and b not in adjacent[a] and _can_merge(fibers[a], fibers[b]):
             _merge_pair(layers, a, b)
     centers = [_pack_size(layers, a) for a in range(len(parent))]
     heapq.heapify(centers)
     clique = np.empty(MAX_DEGREE, np.int64)
-    is_duplicate = np.zeros(len(parent), np.bool_)
     while centers and -centers[0] >> 32 >= min_size:
         entry = heapq.heappop(centers)
         center = -entry & 0xFFFFFFFF
@@ -159,8 +163,8 @@ def merge_layers(
             continue
         v, count = pivot[center], 0
         for arc in range(graph.row_ptr[v], graph.row_ptr[v + 1]):
-            if is_on_axis[graph.edge[arc]] and layer[graph.target[arc]] != layer[v]:
-                clique[count] = find_root(parent, layer[graph.target[arc]])
+            if is_on_axis[graph.value[arc]] and layer[graph.col[arc]] != layer[v]:
+                clique[count] = find_root(parent, layer[graph.col[arc]])
                 count += 1
         others = [_pack_size(layers, a) for a in adjacent[center] if parent[a] == a]
         heapq.heapify(others)
@@ -190,4 +194,3 @@ def merge_layers(
                 heapq.heappush(centers, _pack_size(layers, root))
     for a in range(len(parent)):
         parent[a] = find_root(parent, a)
-    return parent, is_duplicate

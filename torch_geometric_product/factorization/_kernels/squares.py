@@ -4,11 +4,10 @@ In a product, two adjacent edges of different axes span exactly one square (4-cy
 which has no chord, and whose opposite edges have the same axis.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy import ndarray
 
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._jit.compile import helper, kernel
 
 MAX_DEGREE = 64  # longer adjacency lists are not enumerated, which bounds the time
@@ -16,15 +15,6 @@ MAX_SQUARES_PER_EDGE = 4  # on average, which bounds the memory
 ABSENT = 2**35 - 1  # the priority of an item that is not in a queue
 _ITEM_BITS = 28
 _FINAL = -(2**30)  # replaces the votes of an edge whose label is final
-
-
-class EdgeCSR(NamedTuple):
-    """An undirected graph with sorted rows, and the edge of each arc."""
-
-    row_ptr: ndarray
-    target: ndarray
-    edge: ndarray
-    endpoints: ndarray  # [E, 2]
 
 
 def create_queue(item_count: int) -> ndarray:
@@ -54,30 +44,30 @@ def get_first(queue: ndarray) -> tuple[int, int]:
 
 
 @helper
-def _has_edge(graph: EdgeCSR, u: int, v: int) -> bool:
+def _has_edge(graph: CSR, u: int, v: int) -> bool:
     low, high = graph.row_ptr[u], graph.row_ptr[u + 1] - 1
     while low < high:
         middle = (low + high) // 2
-        if graph.target[middle] < v:
+        if graph.col[middle] < v:
             low = middle + 1
         else:
             high = middle
-    return graph.target[low] == v
+    return graph.col[low] == v
 
 
 @helper
-def _is_diagonal(graph: EdgeCSR, rank: ndarray, a: int, b: int) -> bool:
+def _is_diagonal(graph: CSR, rank: ndarray, a: int, b: int) -> bool:
     """Return whether two nodes are not adjacent, and share at most two neighbors."""
     u, v = (a, b) if rank[a] < rank[b] else (b, a)
     start, count = graph.row_ptr[u], 0
     for arc in range(start, min(graph.row_ptr[u + 1], start + MAX_DEGREE // 2)):
-        count += _has_edge(graph, v, graph.target[arc])
+        count += _has_edge(graph, v, graph.col[arc])
     return count <= 2 and not _has_edge(graph, u, v)
 
 
 @kernel
 def find_squares(
-    graph: EdgeCSR,
+    graph: CSR,
     rank: ndarray,
     wedges: ndarray,
     square_count: ndarray,
@@ -89,7 +79,7 @@ def find_squares(
     Nishizeki's algorithm, so hubs do not take quadratic time. ``wedges[w]`` holds the
     last node u that reached w by two arcs, the number of such paths, and their arcs.
     """
-    row_ptr, target, edge, _ = graph
+    row_ptr, target, edge = graph
     count = 0
     for u in range(len(rank)):
         for is_counting in (True, False):
