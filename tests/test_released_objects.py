@@ -25,7 +25,6 @@ KNOWN_FAILURES = [
     "0.1-WaveletBasis-from_product-state_dict",
     "0.1-WaveletBasis-coord-state_dict",
     "0.1-WaveletConv-with_basis-state_dict",
-    "0.1-CartesianFactorize-*-pickle",
 ]
 
 

@@ -109,8 +109,6 @@ class Factorizer:
     If both are given, ``like`` is padded with ``None`` to ``num_factors`` entries.
     """
 
-    approximate = False  # for a transform that version 0.1 pickled
-
     def __init__(
         self,
         rtol: float,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy import ndarray
+from torch_geometric.data import Data
 
 from torch_geometric_product._array_graph.arcs import Arcs, are_close, read_arcs
 from torch_geometric_product._array_graph.projection import (
@@ -41,15 +42,10 @@ class Template:
             # With the weights of the input graph, this factor may be a single prime.
             self.factorizations.append(to_single_factor(self.arcs))
 
-    def multiply(self, others: Sequence[Template]) -> Template:
-        """Return the template of the row-major product with ``others``."""
-        if not others:
-            return self
-        factors = []
-        for num_nodes, source, target, weight, _ in (t.arcs for t in (self, *others)):
-            edge_weight = None if weight is None else torch.from_numpy(weight)
-            factors.append(Factor(np.stack([source, target]), edge_weight, num_nodes))
-        return Template(ProductGraph(*factors), self.rtol)
+    def to_data(self) -> Data:
+        num_nodes, source, target, weight, _ = self.arcs
+        edge_index = torch.from_numpy(np.stack([source, target])).long()
+        return Data(edge_index=edge_index, edge_weight=weight, num_nodes=num_nodes)
 
     def equals(self, factor: Arcs) -> bool:
         """Return whether ``factor`` is this graph, with the same node numbering."""
@@ -101,8 +97,8 @@ class AxisTemplates:
         disconnected = [axis for axis, t in self.known.items() if not t.is_connected]
         self.groups = [([i], t) for i, t in self.known.items() if i not in disconnected]
         if disconnected:
-            first, *others = (self.known[axis] for axis in disconnected)
-            self.groups.append((disconnected, first.multiply(others)))
+            product = ProductGraph(*(self.known[i].to_data() for i in disconnected))
+            self.groups.append((disconnected, Template(product, rtol)))
         self.groups.sort(key=lambda group: (group[1].arcs.weight is None, group[0]))
 
     def match_row_major(self, arcs: Arcs) -> Factorization | None:

@@ -10,12 +10,15 @@ from torch_geometric.transforms import BaseTransform
 
 from torch_geometric_product._array_graph.arcs import read_arcs, to_float_array
 from torch_geometric_product._graph_io import Edges, WeightKey, read_graph
+from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._migrations.factorization import migrate_transform
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product.factorization.factorize import Factorizer, read_positions
 from torch_geometric_product.factorization.templates import KnownFactor, merge_primes
 from torch_geometric_product.transforms._batch import add_graph_attributes
 
 
-class CartesianFactorize(BaseTransform):
+class CartesianFactorize(Serializable, BaseTransform):
     r"""Factors a graph, and adds each node's coordinates as ``node_coord``.
 
     No other attribute changes. Pass ``node_coord`` to a layer together with
@@ -47,6 +50,9 @@ class CartesianFactorize(BaseTransform):
         [[0, 0, 0, 1, 1, 1], [0, 1, 2, 0, 1, 2]]
     """
 
+    _derived_names = "_factorizer", "_cache"
+    _migrate_state = staticmethod(migrate_transform)
+
     def __init__(
         self,
         num_factors: int | None = 2,
@@ -57,8 +63,24 @@ class CartesianFactorize(BaseTransform):
         weight: WeightKey = None,
         approximate: bool = False,
     ) -> None:
-        self._factorizer = Factorizer(rtol, search, like, num_factors, approximate)
-        self.num_factors, self.weight = self._factorizer.num_factors, weight
+        self.num_factors = num_factors
+        self.like = like
+        self.rtol = rtol
+        self.search = search
+        self.weight = weight
+        self.approximate = approximate
+        self._derive_attributes()
+        if self._factorizer.like:  # copies, which later edits cannot reach
+            self.like = [t and t.to_data() for t in self._factorizer.like]
+
+    def _derive_attributes(self) -> None:
+        self._factorizer = Factorizer(
+            rtol=self.rtol,
+            search=self.search,
+            like=self.like,
+            num_factors=self.num_factors,
+            approximate=self.approximate,
+        )
         self._cache: tuple[object, ndarray] | None = None  # the last graph and result
 
     def forward(self, data: Data) -> Data:
@@ -84,31 +106,28 @@ class CartesianFactorize(BaseTransform):
         return add_graph_attributes(data, edges, compute_attributes)
 
     def _compute_coord(self, edges: Edges, pos: ndarray | None) -> ndarray:
-        arrays = (
-            edges.edge_index.numpy(force=True),
-            None if edges.edge_weight is None else to_float_array(edges.edge_weight),
-            pos,
-        )
-        contents = [None if a is None else (a.dtype, a.tobytes()) for a in arrays]
-        key = edges.num_nodes, contents
+        arrays = [to_array(edges.edge_index.cpu())]
+        if edges.edge_weight is not None:
+            arrays.append(to_float_array(edges.edge_weight))
+        if pos is not None:
+            arrays.append(pos)
+        key = edges.num_nodes, [(a.dtype, a.shape, a.tobytes()) for a in arrays]
         cache = self._cache  # read once: another thread may replace it
         if cache is not None and cache[0] == key:
             return cache[1]
         result = self._factorizer.find_factors(read_arcs(edges), pos)
         coord = result.coord
-        if self.num_factors is not None and self.num_factors != coord.shape[1]:
-            coord = merge_primes(result, range(coord.shape[1]), self.num_factors)
+        column_count = self._factorizer.num_factors
+        if column_count and column_count != coord.shape[1]:
+            coord = merge_primes(result, range(coord.shape[1]), column_count)
         self._cache = key, coord
         return coord
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_cache": None}
 
     def __repr__(self) -> str:
         # PyG detects a changed pre_transform only by this string.
         options = self._factorizer
         return (
-            f"{type(self).__name__}(num_factors={self.num_factors}, "
+            f"{type(self).__name__}(num_factors={options.num_factors}, "
             f"like={options.like}, rtol={options.rtol}, search={options.search!r}, "
             f"weight={self.weight!r}{', approximate=True' * options.approximate})"
         )
