@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from torch_geometric_product import ops
-from torch_geometric_product.mmf.multiresolution import StagedBlocks
+from torch_geometric_product.wavelets.multiresolution.fit import StagedBlocks
 from torch_geometric_product.wavelets.stages import list_entries, parse_blocks
 
 KERNELS = importlib.import_module("torch_geometric_product.ops.block_matmul._numba")

@@ -21,7 +21,7 @@ from tests.wavelets.graphs import (
     read_basis,
     to_data,
 )
-from torch_geometric_product.mmf import multiresolution
+from torch_geometric_product.wavelets.multiresolution import fit as multiresolution
 
 GRAPHS = {
     "grid": nx.grid_2d_graph(24, 21),

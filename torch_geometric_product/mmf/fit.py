@@ -143,7 +143,7 @@ def _build_result(
     history: ndarray,
 ) -> MMF:
     """Sort the rotations by stage, and undo the normalization's shift and scale."""
-    stage = schedule_stages(sequence.tuples, config.n)
+    stage = schedule_stages(sequence.tuples, np.zeros(config.n, np.int64))
     order, core_index = stage.argsort(kind="stable"), sequence.find_core(config)
     core = (objective.core + objective.core.T) * (normalized.scale / 2)
     core.flat[:: len(core) + 1] += normalized.scale * normalized.shift

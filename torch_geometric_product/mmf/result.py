@@ -252,7 +252,9 @@ def validate_mmf(mmf: MMF) -> MMF:
         and (mmf.core_index.diff() > 0).all()
         and (last_step[index] >= step).all()
         and np.diff(np.sort(index)).all()
-        and np.array_equal(mmf.stage, np.sort(schedule_stages(index, n))),
+        and np.array_equal(
+            mmf.stage, np.sort(schedule_stages(index, np.zeros(n, int)))
+        ),
         "rotation_index, stage and core_index do not describe nested index sets",
     )
     defect = rotations @ rotations.mT - torch.eye(k)

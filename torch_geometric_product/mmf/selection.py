@@ -176,10 +176,13 @@ def build_dense_arrays(
     return _kernels.ActiveArrays(powers, *EMPTY_CSR, diagonals, status)
 
 
-def schedule_stages(tuples: ndarray, n: int) -> ndarray:
-    """Return for each rotation the first stage after all those that it depends on."""
+def schedule_stages(tuples: ndarray, first_stage: ndarray) -> ndarray:
+    """Return for each rotation the first stage after all those that it depends on.
+
+    ``first_stage [n]`` is the earliest stage of each coordinate, and is overwritten.
+    """
     stage = np.empty(len(tuples), np.int64)
-    _kernels.schedule_stages(tuples, np.zeros(n, np.int64), stage)
+    _kernels.schedule_stages(tuples, first_stage, stage)
     return stage
 
 

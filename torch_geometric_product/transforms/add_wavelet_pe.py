@@ -10,11 +10,11 @@ from torch_geometric.transforms import BaseTransform
 
 from torch_geometric_product._graph_io import Edges, WeightKey
 from torch_geometric_product._validation import validate_integer
-from torch_geometric_product.mmf.coarsening import MAX_CORE_SIZE
 from torch_geometric_product.transforms._batch import add_graph_attributes
 from torch_geometric_product.wavelets import WaveletBasis, storage
 from torch_geometric_product.wavelets.fit import WaveletConfig, validate_node_count
 from torch_geometric_product.wavelets.laplacian import symmetrize_edges
+from torch_geometric_product.wavelets.multiresolution.coarsening import MAX_CORE_SIZE
 from torch_geometric_product.wavelets.stages import (
     build_factor_basis,
     validate_entry_count,

@@ -17,14 +17,14 @@ from torch_geometric_product._validation import (
 )
 from torch_geometric_product.mmf import MMF, fit_mmf
 from torch_geometric_product.mmf.matrix import Matrix
-from torch_geometric_product.mmf.multiresolution import (
-    StagedBlocks,
-    fit_multiresolution,
-)
 from torch_geometric_product.wavelets.laplacian import (
     UndirectedGraph,
     build_diffusion_matrix,
     build_laplacian,
+)
+from torch_geometric_product.wavelets.multiresolution.fit import (
+    StagedBlocks,
+    fit_multiresolution,
 )
 from torch_geometric_product.wavelets.stages import (
     MULTIRESOLUTION_VERSION,

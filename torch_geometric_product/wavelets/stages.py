@@ -16,7 +16,7 @@ from torch_geometric.lazy_loader import LazyLoader
 from torch_geometric_product import ops
 from torch_geometric_product._validation import MAX_WAVELET_ENTRIES
 from torch_geometric_product.mmf.matrix import list_block_indices, sparse
-from torch_geometric_product.mmf.multiresolution import StagedBlocks
+from torch_geometric_product.wavelets.multiresolution.fit import StagedBlocks
 
 _kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
 

@@ -21,8 +21,8 @@ from torch_geometric_product._graph_io import (
     get_weight_key,
     read_graph,
 )
-from torch_geometric_product.mmf.multiresolution import StagedBlocks
 from torch_geometric_product.wavelets.laplacian import UndirectedGraph, symmetrize_edges
+from torch_geometric_product.wavelets.multiresolution.fit import StagedBlocks
 from torch_geometric_product.wavelets.stages import (
     MULTIRESOLUTION_VERSION,
     PAPER_VERSION,

@@ -14,16 +14,19 @@ from numpy import ndarray
 from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product._jit.parallel import allocate
-from torch_geometric_product.mmf.coarsening import aggregate_matrix, select_rotations
 from torch_geometric_product.mmf.config import create_progress_bar
-from torch_geometric_product.mmf.givens import (
+from torch_geometric_product.mmf.matrix import CSR, list_block_indices
+from torch_geometric_product.mmf.selection import schedule_stages
+from torch_geometric_product.wavelets.multiresolution.coarsening import (
+    aggregate_matrix,
+    select_rotations,
+)
+from torch_geometric_product.wavelets.multiresolution.givens import (
     CACHED_SIZE,
     FREQUENCY_SHIFT,
     PROBE_COUNT,
     GivensSequence,
 )
-from torch_geometric_product.mmf.matrix import CSR, list_block_indices
-from torch_geometric_product.mmf.selection import schedule_stages
 
 _kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
 
@@ -126,8 +129,8 @@ def _order_for_locality(givens: GivensSequence, n: int) -> GivensSequence:
     order = np.empty(len(pairs), np.int64)
     for start in range(0, len(pairs), segment_size):
         rows, tile = slice(start, start + segment_size), np.arange(n) // 512
-        _kernels.schedule_stages(pairs[rows], tile << 32, order[rows])
-        order[rows] = start + order[rows].argsort(kind="stable")
+        stage = schedule_stages(pairs[rows], tile << 32)
+        order[rows] = start + stage.argsort(kind="stable")
     return GivensSequence(*(array[order] for array in givens))
 
 
@@ -278,7 +281,7 @@ def _assign_levels(
 def _list_blocks(givens: GivensSequence, order: ndarray) -> StagedBlocks:
     """Return the 2 × 2 blocks of W on the original nodes, sorted by stage."""
     pairs = givens.pairs.astype(np.int64)
-    stage = schedule_stages(pairs, len(order))
+    stage = schedule_stages(pairs, np.zeros(len(order), np.int64))
     rows = stage.argsort(kind="stable")
     cosine, sine = givens.cosine[rows], givens.sine[rows]
     blocks = np.array([cosine, sine, -sine, cosine]).T.reshape(-1, 2, 2)

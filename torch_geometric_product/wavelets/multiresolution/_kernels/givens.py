@@ -11,13 +11,13 @@ from numpy import ndarray
 
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import fast_helper, fast_kernel
-from torch_geometric_product.mmf.givens import (
+from torch_geometric_product.mmf.matrix import CSR
+from torch_geometric_product.wavelets.multiresolution.givens import (
     CACHED_SIZE,
     FREQUENCY_SHIFT,
     PROBE_COUNT,
     GivensSequence,
 )
-from torch_geometric_product.mmf.matrix import CSR
 
 _LOOKAHEAD = 24  # rotations between the prefetch of a row and its use
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy import ndarray
 from torch_geometric.lazy_loader import LazyLoader
 
-from torch_geometric_product.mmf.givens import GivensSequence
 from torch_geometric_product.mmf.matrix import CSR
+from torch_geometric_product.wavelets.multiresolution.givens import GivensSequence
 
 _kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
 

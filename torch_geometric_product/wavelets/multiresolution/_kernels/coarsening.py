@@ -7,8 +7,11 @@ import numpy as np
 from numpy import ndarray
 
 from torch_geometric_product._jit.compile import fast_helper, fast_kernel
-from torch_geometric_product.mmf.givens import FREQUENCY_SHIFT, GivensSequence
 from torch_geometric_product.mmf.matrix import CSR
+from torch_geometric_product.wavelets.multiresolution.givens import (
+    FREQUENCY_SHIFT,
+    GivensSequence,
+)
 
 _THRESHOLD = 0.8  # between smooth and rough, relative to the median frequency
 _MIN_COUPLING = 1e-5  # Hᵢⱼ² / (Hᵢᵢ Hⱼⱼ) of a pair that is worth a rotation

@@ -1,0 +1,1 @@
+"""The default fit: an MMF of a Laplacian that is a multiresolution analysis."""
