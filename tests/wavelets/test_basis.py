@@ -16,8 +16,7 @@ from tests.wavelets.graphs import (
     to_data,
 )
 from torch_geometric_product import WaveletBasis, fit_mmf, use_backend
-from torch_geometric_product.wavelets import fit as fit_module
-from torch_geometric_product.wavelets import stages
+from torch_geometric_product.wavelets import paper, stages
 from torch_geometric_product.wavelets.laplacian import build_laplacian, symmetrize_edges
 from torch_geometric_product.wavelets.storage import read_edges
 
@@ -93,8 +92,8 @@ def test_large_graphs_have_exact_or_close_frequencies(monkeypatch):
     w = basis.matrix().to_dense()
     exact = (w * (compute_laplacian(data) @ w)).sum(0)
     assert_close(basis.frequency, exact)
-    monkeypatch.setattr(fit_module, "_EXACT_SIZE", 500)
-    monkeypatch.setattr(fit_module, "_PROBE_COUNT", 200)
+    monkeypatch.setattr(paper, "_EXACT_SIZE", 500)
+    monkeypatch.setattr(paper, "_PROBE_COUNT", 200)
     error = read_basis(fit_wavelets(data, k=4, steps=0)).frequency - exact
     assert 0 < error.square().mean().sqrt() < 0.04
 

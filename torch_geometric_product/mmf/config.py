@@ -1,8 +1,7 @@
 """The validated sizes of a factorization, and its progress bars."""
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -65,15 +64,9 @@ def build_config(n: int, k: int | None, core_size: int | None, drop: int) -> MMF
     return MMFConfig(n, k, drop, count)
 
 
-def create_progress_bar(
-    task: str, total: int, enabled: bool, iterable: Iterable[int] | None = None
-) -> tqdm:
+def create_progress_bar(task: str, enabled: bool, **options: Any) -> tqdm:
     return tqdm(
-        iterable,
-        desc=f"MMF: {task}",
-        total=total,
-        delay=_PROGRESS_DELAY,
-        disable=not enabled,
+        desc=f"MMF: {task}", delay=_PROGRESS_DELAY, disable=not enabled, **options
     )
 
 

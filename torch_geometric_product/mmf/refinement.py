@@ -141,7 +141,7 @@ def refine_best(
     """Refine each candidate for ``TRIAL_STEPS``, and the best one for ``steps``."""
     trial_steps = min(steps, TRIAL_STEPS)
     total = steps + 1 + (len(candidates) - 1) * (trial_steps + 1)
-    with create_progress_bar("refining", total, progress) as bar:
+    with create_progress_bar("refining", progress, total=total) as bar:
         trials = (Refinement(matrix, config, sequence) for sequence in candidates)
         best = min(trials, key=lambda trial: trial.run_until(trial_steps, bar))
         best.run_until(steps, bar)

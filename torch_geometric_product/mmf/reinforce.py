@@ -110,7 +110,7 @@ def _run_episodes(
     )
     errors = np.empty((batch_count, _BATCH_SIZE))
     best: list[tuple[float, RotationSequence]] = []
-    with create_progress_bar("sampling", errors.size, progress) as bar:
+    with create_progress_bar("sampling", progress, total=errors.size) as bar:
         for batch_errors in errors:
             environment = Environment(matrix, config, _BATCH_SIZE)
             log_probs, costs = _sample_episodes(policy, environment, rng)

@@ -2,36 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
-from torch_geometric.lazy_loader import LazyLoader
 
+from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._migrations.mmf import (
+    CoreInverse as _CoreInverse,  # noqa: F401, as earlier pickles name it
+)
+from torch_geometric_product._migrations.mmf import migrate_mmf
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import MAX_DENSE_MMF_ROWS, to_tensor
 from torch_geometric_product.mmf import storage
+from torch_geometric_product.mmf.operator import MMFOperator
 from torch_geometric_product.mmf.policy import MMFPolicy
 from torch_geometric_product.mmf.selection import schedule_stages
 
-_kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
-
 _INDEX_DIMS = {"rotation_index": 2, "core_index": 1, "stage": 1}
-_VALUE_DIMS = {"rotations": 3, "core": 2, "diagonal": 1}
-_VALUE_DTYPES = [torch.float32, torch.float64]
-
-type _InPlaceMap = Callable[[ndarray], None]  # a linear map of [n, columns]
-
-
-class _CoreInverse(NamedTuple):
-    core: ndarray  # a copy, which detects a later change in place
-    eigenvalues: ndarray
-    inverse: ndarray
+_DIMS = _INDEX_DIMS | {"rotations": 3, "core": 2, "diagonal": 1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class MMF:
+class MMF(Serializable):
     r"""A factorization :math:`A \approx U^\top H U`, as :func:`fit_mmf` returns it.
 
     :math:`U = U_L \cdots U_1`, where step :math:`l` is
@@ -76,6 +70,9 @@ class MMF:
     rewards: Tensor | None = None
     policy: MMFPolicy | None = None
 
+    _derived_names = ("_operator",)
+    _migrate_state = staticmethod(migrate_mmf)
+
     @property
     def num_nodes(self) -> int:
         return self.diagonal.size(0)
@@ -91,23 +88,23 @@ class MMF:
     @property
     def dtype(self) -> np.dtype:
         """The NumPy dtype of the values, as SciPy expects of a linear operator."""
-        return self.core.numpy().dtype
+        return to_array(self.core).dtype
 
     def analyze(self, x: Tensor | ndarray) -> Tensor:
         """Return the wavelet coefficients :math:`Ux`, for ``x`` of ``[n, ...]``."""
-        return self._apply(x, self._rotate, self._rotate_back)
+        return self._apply(x, MMFOperator.analyze)
 
     def synthesize(self, x: Tensor | ndarray) -> Tensor:
         r"""Return the signal :math:`U^\top x` that has the coefficients ``x``."""
-        return self._apply(x, self._rotate_back, self._rotate)
+        return self._apply(x, MMFOperator.synthesize)
 
     def __matmul__(self, x: Tensor | ndarray) -> Tensor:
         r"""Return :math:`U^\top H U x`, for ``x`` of shape ``[n, ...]``."""
-        return self._apply(x, self._multiply, self._multiply)
+        return self._apply(x, MMFOperator.multiply)
 
     def matvec(self, x: ndarray) -> ndarray:
         """Return ``self @ x`` as a NumPy array. SciPy calls this method."""
-        return (self @ x).numpy(force=True)
+        return to_array(self @ x)
 
     rmatvec = rmatmat = matvec  # the operator is symmetric
 
@@ -119,7 +116,7 @@ class MMF:
         singular to working precision. The first call inverts the core, and later calls
         reuse that inverse.
         """
-        return self._apply(x, self._solve, self._solve)
+        return self._apply(x, MMFOperator.solve)
 
     def reconstruct(self) -> Tensor:
         r"""Return :math:`U^\top H U` as a dense ``[n, n]`` matrix."""
@@ -155,9 +152,9 @@ class MMF:
         )
 
     def _apply(
-        self, value: Tensor | ndarray, function: _InPlaceMap, adjoint: _InPlaceMap
+        self, value: Tensor | ndarray, method: Callable[[MMFOperator, Tensor], Tensor]
     ) -> Tensor:
-        _validate_layout(self)
+        operator = self._get_operator()
         x = to_tensor(value, "x")
         is_real_and_dense = x.layout == torch.strided and not x.is_complex()
         if x.shape[:1] != (self.num_nodes,) or not is_real_and_dense:
@@ -165,110 +162,55 @@ class MMF:
                 f"x must be dense and real, with shape [{self.num_nodes}, ...], but is "
                 f"{x.dtype} {x.layout} with shape {list(x.shape)}; put the nodes first"
             )
-        x = x.to(torch.promote_types(x.dtype, self.core.dtype))
-        # An array has no gradient, and SciPy's solvers make many small calls.
-        apply = _LinearMap.apply if isinstance(value, Tensor) else _LinearMap.forward
-        return apply(x, function, adjoint)
+        columns = x.cpu().reshape(self.num_nodes, x.shape[1:].numel())
+        y = method(operator, columns.to(torch.promote_types(x.dtype, self.core.dtype)))
+        return y.reshape(x.shape).to(x.device)
 
-    def _rotate(self, x: ndarray, inverse: bool = False) -> None:
-        index = self.rotation_index.numpy()
-        rotations = self.rotations.numpy().astype(x.dtype, copy=False)
-        scratch = np.empty((index.shape[1], x.shape[1]), x.dtype)
-        kernel = _kernels.rotate_rows
-        if x.shape[1] == 1:
-            kernel, x, scratch = _kernels.rotate_vector, x.ravel(), scratch.ravel()
-        kernel(x, index, rotations, inverse, scratch)
-
-    def _rotate_back(self, x: ndarray) -> None:
-        self._rotate(x, inverse=True)
-
-    def _multiply(self, x: ndarray) -> None:
-        self._apply_in_basis(x, self.diagonal.numpy(), self.core.numpy())
-
-    def _solve(self, x: ndarray) -> None:
-        core, eigenvalues = self._invert_core(), self.diagonal.numpy().astype(float)
-        eigenvalues[self.core_index.numpy()] = core.eigenvalues
-        magnitude = np.abs(eigenvalues)
-        tolerance = 8 * np.finfo(self.dtype).eps * magnitude.max(initial=0)
-        if not (magnitude > tolerance).all():
-            raise ValueError(
-                f"the MMF is singular: |eigenvalue| ranges from {magnitude.min():.3g} "
-                f"to {magnitude.max():.3g}; factorize matrix + shift * I instead"
-            )
-        self._apply_in_basis(x, 1 / eigenvalues, core.inverse)
-
-    def _invert_core(self) -> _CoreInverse:
-        core, cached = self.core.numpy(), vars(self).get("_core_inverse")
-        if cached is None or not np.array_equal(cached.core, core):
-            _require_valid(np.isfinite(core).all(), "core is not finite")
-            eigenvalues, vectors = np.linalg.eigh(core.astype(float))
-            inverse = (vectors / eigenvalues) @ vectors.T
-            cached = _CoreInverse(core.copy(), eigenvalues, inverse)
-            vars(self)["_core_inverse"] = cached
-        return cached
-
-    def _apply_in_basis(self, x: ndarray, gain: ndarray, core: ndarray) -> None:
-        """Multiply the core's coefficients by ``core``, and the others by ``gain``."""
-        self._rotate(x)
-        core_index = self.core_index.numpy()
-        core_rows = core @ x[core_index]
-        x *= gain[:, None]
-        x[core_index] = core_rows
-        self._rotate_back(x)
-
-
-class _LinearMap(torch.autograd.Function):
-    """Applies ``function`` to a copy of ``x``, and ``adjoint`` to the gradient."""
-
-    @staticmethod
-    def forward(x: Tensor, function: _InPlaceMap, adjoint: _InPlaceMap) -> Tensor:
-        y = x.numpy(force=True).copy()
-        with np.errstate(all="ignore"):  # as in torch, NaN propagates without a warning
-            function(y.reshape(len(y), x.shape[1:].numel()))
-        return torch.from_numpy(y).to(x.device)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, ctx.function, ctx.adjoint = inputs
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _LinearMap.apply(grad, ctx.adjoint, ctx.function), None, None
+    def _get_operator(self) -> MMFOperator:
+        """Return the cached operator, or a new one if a tensor has changed in place."""
+        tensors = {name: getattr(self, name) for name in _DIMS}
+        operator = getattr(self, "_operator", None)
+        if operator is None or not operator.matches(tensors):
+            _validate_tensors(self)
+            operator = MMFOperator(tensors)
+            object.__setattr__(self, "_operator", operator)
+        return operator
 
 
 def validate_mmf(mmf: MMF) -> MMF:
     """Return ``mmf`` if it has nested index sets, orthogonal rotations and finite H."""
     if not isinstance(mmf, MMF):
         raise TypeError(f"mmf must come from fit_mmf, but is a {type(mmf).__name__}")
-    _validate_layout(mmf)
-    index, rotations, n = mmf.rotation_index.numpy(), mmf.rotations, mmf.num_nodes
+    _validate_tensors(mmf)
+    index = to_array(mmf.rotation_index)
     count, k = index.shape
     _require_valid(mmf.drop in range(1, k), f"drop={mmf.drop!r} is not in [1, {k})")
-    eliminated, step = index[:, : mmf.drop], np.arange(count)[:, None]
-    last_step = np.full(n, count)
+    eliminated = index[:, : mmf.drop]
+    step = np.arange(count)[:, None]
+    last_step = np.full(mmf.num_nodes, count)
     last_step[eliminated] = step
+    coordinates = np.sort(np.append(eliminated, to_array(mmf.core_index)))
+    stage = schedule_stages(index, np.zeros(mmf.num_nodes, np.int64))
     _require_valid(
-        np.array_equal(np.sort(np.append(eliminated, mmf.core_index)), np.arange(n))
+        np.array_equal(coordinates, np.arange(mmf.num_nodes))
         and (mmf.core_index.diff() > 0).all()
         and (last_step[index] >= step).all()
         and np.diff(np.sort(index)).all()
-        and np.array_equal(
-            mmf.stage, np.sort(schedule_stages(index, np.zeros(n, int)))
-        ),
+        and np.array_equal(to_array(mmf.stage), np.sort(stage)),
         "rotation_index, stage and core_index do not describe nested index sets",
     )
-    defect = rotations @ rotations.mT - torch.eye(k)
+    defect = mmf.rotations @ mmf.rotations.mT - torch.eye(k)
     _require_valid((defect.abs() < 1e-5).all(), "rotations are not orthogonal")
-    is_finite = mmf.core.isfinite().all() and mmf.diagonal.isfinite().all()
-    _require_valid(is_finite, "core or diagonal is not finite")
     return mmf
 
 
-def _validate_layout(mmf: MMF) -> None:
-    """Check the dtypes, shapes and index ranges, which the kernels do not check."""
-    for name, dim in (_INDEX_DIMS | _VALUE_DIMS).items():
+def _validate_tensors(mmf: MMF) -> None:
+    """Check that H is finite, and the dtypes, shapes and indices that kernels trust."""
+    for name, dim in _DIMS.items():
         value = getattr(mmf, name)
-        dtypes = [torch.int64] if name in _INDEX_DIMS else _VALUE_DTYPES
+        dtypes = (
+            [torch.int64] if name in _INDEX_DIMS else [torch.float32, torch.float64]
+        )
         if not (
             isinstance(value, Tensor)
             and (value.is_cpu, value.layout, value.dim()) == (True, torch.strided, dim)
@@ -278,15 +220,16 @@ def _validate_layout(mmf: MMF) -> None:
             expected = f"a constant, dense {dim}-D CPU tensor with a dtype in {dtypes}"
             _require_valid(False, f"{name} must be {expected}, but is {value!r:.80}")
     count, k = mmf.rotation_index.shape
-    # As unsigned integers, negative indices are out of range too.
-    indices = (getattr(mmf, name).numpy().view(np.uint64) for name in _INDEX_DIMS)
+    indices = torch.cat([getattr(mmf, name).flatten() for name in _INDEX_DIMS])
     _require_valid(
         mmf.rotations.shape == (count, k, k)
         and mmf.stage.shape == (count,)
         and mmf.core.shape == mmf.core_index.shape * 2
-        and all(not i.size or i.max() < mmf.num_nodes for i in indices),
+        and ((indices >= 0) & (indices < mmf.num_nodes)).all(),
         "the shapes of its tensors are inconsistent, or an index is out of range",
     )
+    is_finite = mmf.core.isfinite().all() and mmf.diagonal.isfinite().all()
+    _require_valid(is_finite, "core or diagonal is not finite")
 
 
 def _require_valid(condition: object, problem: str) -> None:

@@ -138,7 +138,7 @@ def select_greedy(
     weights = _choose_coupling_weights(matrix)
     select = _select_sequentially if config.n <= _SEQUENTIAL_SIZE else _select_in_stages
     total = len(weights) * config.num_rotations
-    with create_progress_bar("selecting", total, progress) as bar:
+    with create_progress_bar("selecting", progress, total=total) as bar:
         return [select(matrix, config, weight, bar) for weight in weights]
 
 
@@ -146,7 +146,7 @@ def select_random(
     matrix: Matrix, config: MMFConfig, rng: np.random.Generator, progress: bool
 ) -> RotationSequence:
     block = ActiveBlock(matrix, config)
-    with create_progress_bar("selecting", config.num_rotations, progress) as bar:
+    with create_progress_bar("selecting", progress, total=config.num_rotations) as bar:
         while count := block.count_stage_rotations():
             block.rotate(rng.choice(len(block.nodes), (count, config.k), replace=False))
             bar.update(count)

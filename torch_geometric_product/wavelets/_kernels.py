@@ -149,29 +149,6 @@ def _is_block(entries: EntryArrays, e: int, m: int) -> bool:
 
 
 @kernel
-def sort_blocks(
-    stage: ndarray,
-    node_ptr: ndarray,
-    stages: ndarray,
-    by_stage: ndarray,
-    offsets: ndarray,
-) -> None:
-    """Sort blocks by their stage, and fill ``stages``, which starts as zeros."""
-    for block in range(stage.size):
-        m, row = node_ptr[block + 1] - node_ptr[block], stages[stage[block]]
-        row[0], row[1] = row[0] + 1, max(row[1], m)
-    for s in range(1, len(stages)):
-        offsets[s] = offsets[s - 1] + stages[s - 1, 0]
-    for block in range(stage.size):
-        by_stage[offsets[stage[block]], 0] = block
-        offsets[stage[block]] += 1
-    for position in range(stage.size):
-        s = stage[by_stage[position, 0]]
-        by_stage[position, 1] = offsets[s] - stages[s, 0]
-        by_stage[position, 2] = stage.size - offsets[s]
-
-
-@kernel
 def hash_entries(
     col: ndarray, stage: ndarray, weight: ndarray, bounds: ndarray, out: ndarray
 ) -> None:

@@ -1,18 +1,14 @@
-"""The undirected graph that wavelets are defined on, and the matrices to factorize."""
+"""The undirected graph that wavelets are defined on, and its Laplacian."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product._graph_io import Edges
+from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product.mmf.matrix import CSR, DENSE_SIZE, Matrix, sparse
-
-_kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
-
-_DIFFUSION_STEPS = 6
-_DIFFUSION_ROW_ENTRIES = 64  # that each row of a sparse diffusion matrix keeps
+from torch_geometric_product.wavelets._lazy import kernels
 
 
 class UndirectedGraph(NamedTuple):
@@ -30,6 +26,11 @@ class Laplacian(NamedTuple):
     scale: float
     null_magnitude: ndarray  # the absolute values of its null vector
 
+    @property
+    def spectral_bound(self) -> float:
+        """An upper bound of the eigenvalues: twice the largest diagonal entry."""
+        return 2 * float(self.matrix.values.max(initial=0)) * self.scale
+
     def to_matrix(self) -> Matrix:
         """Return ``matrix`` as an array if it is small, and otherwise for SciPy."""
         size, (indptr, indices, values) = len(self.null_magnitude), self.matrix
@@ -45,11 +46,11 @@ def symmetrize_edges(edges: Edges) -> UndirectedGraph:
     """
     count, weight = edges.edge_index.size(1), np.empty(0)
     if edges.edge_weight is not None:
-        weight = edges.edge_weight.double().contiguous().numpy(force=True)
+        weight = to_array(edges.edge_weight.cpu().double().contiguous())
     pairs, values = np.empty((count, 2), np.int64), np.zeros((count, 2))
     scratch = np.full(2 * edges.num_nodes + count, -1)
-    index = edges.edge_index.contiguous().numpy(force=True)
-    count = _kernels.symmetrize_edges(index, weight, scratch, pairs, values)
+    index = to_array(edges.edge_index.cpu().contiguous())
+    count = kernels.symmetrize_edges(index, weight, scratch, pairs, values)
     return UndirectedGraph(pairs[:count], values[:count, 0], edges.num_nodes)
 
 
@@ -93,32 +94,3 @@ def build_laplacian(graph: UndirectedGraph, normalization: str | None) -> Laplac
         values=np.concatenate([value, value, diagonal])[order],
     )
     return Laplacian(matrix, scale, null)
-
-
-def build_diffusion_matrix(laplacian: Matrix) -> Matrix:
-    """Return a power of the lazy walk ``I - L / 2``, pruned if ``L`` is sparse.
-
-    It has the eigenvectors of L, but an error on the smooth ones costs far more.
-    """
-    size = laplacian.shape[0]
-    if isinstance(laplacian, ndarray):
-        return np.linalg.matrix_power(np.eye(size) - laplacian / 2, _DIFFUSION_STEPS)
-    walk = _prune_rows(sparse.eye_array(size, format="csr") - laplacian / 2)
-    row_count, row_blocks = 2**23 // _DIFFUSION_ROW_ENTRIES**2, []
-    for start in range(0, size, row_count):
-        rows = walk[start : start + row_count]
-        for _ in range(_DIFFUSION_STEPS - 1):
-            rows = _prune_rows(rows @ walk)
-        row_blocks.append(rows)
-    power = sparse.vstack(row_blocks, format="csr")
-    return (power + power.T) / 2
-
-
-def _prune_rows(matrix: sparse.csr_array) -> sparse.csr_array:
-    """Keep the ``_DIFFUSION_ROW_ENTRIES`` largest entries of each row, in place."""
-    count = _DIFFUSION_ROW_ENTRIES
-    for i in (np.diff(matrix.indptr) > count).nonzero()[0]:
-        row = matrix.data[matrix.indptr[i] : matrix.indptr[i + 1]]
-        row[np.abs(row).argpartition(-count)[:-count]] = 0
-    matrix.eliminate_zeros()
-    return matrix.copy()  # frees the memory of the removed entries

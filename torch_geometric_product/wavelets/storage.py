@@ -12,7 +12,6 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 from torch_geometric.data import Batch, Data
-from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product import ops
 from torch_geometric_product._graph_io import (
@@ -21,24 +20,21 @@ from torch_geometric_product._graph_io import (
     get_weight_key,
     read_graph,
 )
-from torch_geometric_product.wavelets.laplacian import UndirectedGraph, symmetrize_edges
-from torch_geometric_product.wavelets.multiresolution.fit import StagedBlocks
-from torch_geometric_product.wavelets.stages import (
-    MULTIRESOLUTION_VERSION,
-    PAPER_VERSION,
+from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product.wavelets._lazy import kernels
+from torch_geometric_product.wavelets.entries import (
     Entries,
-    FactorBasis,
-    StoredBasis,
-    build_factor_basis,
-    compute_entry_checksums,
-    concatenate_entries,
-    get_bounds,
-    list_entries,
     raise_corrupted,
     to_float32_bits,
 )
-
-_kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
+from torch_geometric_product.wavelets.laplacian import UndirectedGraph, symmetrize_edges
+from torch_geometric_product.wavelets.stages import (
+    MULTIRESOLUTION_VERSION,
+    PAPER_VERSION,
+    FactorBasis,
+    Wavelets,
+    build_factor_basis,
+)
 
 _TENSOR_NAMES = [f"wavelet_{name}" for name in (*Entries._fields, "frequency", "level")]
 STATE_NAMES = [*_TENSOR_NAMES, "wavelet_version"]
@@ -66,18 +62,23 @@ def choose_stored_key(data: Data, weight: WeightKey) -> str | None:
 
 
 def build_attributes(
-    edges: Edges, graph: UndirectedGraph, stored: StoredBasis
+    edges: Edges, graph: UndirectedGraph, wavelets: Wavelets
 ) -> dict[str, Tensor | str]:
     """Return the attributes of one graph's basis, except ``wavelet_key``."""
+    blocks, frequency, level, version = wavelets
+    entries = Entries.from_blocks(blocks)
     # PyG treats a tensor of length num_nodes or num_edges as a node or edge attribute.
-    size, counts = graph.num_nodes, (0, edges.edge_index.size(1), 2 * len(graph.weight))
-    while size and any(len(stored.entries.weight) in (n, n + size) for n in counts):
-        stored = stored._replace(entries=_append_identity(stored.entries))
-    bounds = get_bounds(stored)
-    checksums = _compute_checksums(graph, stored, bounds)
+    size = graph.num_nodes
+    counts = 0, edges.edge_index.size(1), 2 * len(graph.weight)
+    while size and any(len(entries.weight) in (n, n + size) for n in counts):
+        entries = entries.append_identity()
+    bounds = entries.get_bounds(size)
+    (graph_checksum,) = _compute_graph_checksums(graph, (frequency, level), bounds)
+    (entry_checksum,) = entries.compute_checksums(bounds)
     # The header is a string, which PyG never treats as a node or edge attribute.
-    header = " ".join(map(str, (stored.version, *bounds[:, 1], *checksums[:, 0])))
-    return {**_to_tensors(stored, edges.edge_index.device), "wavelet_header": header}
+    header = f"{version} {size} {len(entries.weight)} {graph_checksum} {entry_checksum}"
+    tensors = _to_tensors([*entries, frequency, level], edges.edge_index.device)
+    return {**tensors, "wavelet_header": header}
 
 
 def read_attributes(data: Data) -> FactorBasis:
@@ -91,27 +92,34 @@ def read_attributes(data: Data) -> FactorBasis:
     keys = _flatten_strings(data.wavelet_key) if "wavelet_key" in data else []
     edges = read_edges(data, (keys[0] or False) if keys else _get_implied_key(data))
     version, bounds, expected = _parse_headers(data.wavelet_header, edges.num_nodes)
-    stored = _read_tensors(data.to_dict(), bounds[0, -1], bounds[1, -1], version)
-    checksums = _compute_checksums(symmetrize_edges(edges), stored, bounds)
-    is_stale, is_corrupted = checksums != expected
+    entries, frequency, level = _read_tensors(data.to_dict(), *bounds[:, -1])
+    graph = symmetrize_edges(edges)
+    is_stale = (
+        _compute_graph_checksums(graph, (frequency, level), bounds) != expected[0]
+    )
     if is_stale.any():
-        graph = f"graph {is_stale.argmax()} of " * (len(is_stale) > 1)
+        prefix = f"graph {is_stale.argmax()} of " * (len(is_stale) > 1)
         raise ValueError(
-            f"the wavelet basis of {graph}data is stale: the edges, the weights or the "
+            f"the wavelet basis of {prefix}data is stale: the edges, the weights or the "
             f"order of nodes have changed since it was fitted; {_HINT}"
         )
-    if is_corrupted.any():
+    checksums = entries.compute_checksums(bounds)
+    if (checksums != expected[1]).any():
         raise_corrupted("wavelet_index, wavelet_weight or wavelet_stage has changed")
-    return build_factor_basis(stored, bounds, checksums[1])
+    wavelets = Wavelets(entries.to_blocks(bounds), frequency, level, version)
+    return build_factor_basis(wavelets, bounds, checksums)
 
 
 def build_state(axis: FactorBasis) -> dict[str, Tensor]:
     """Return the tensors of ``STATE_NAMES``, on the device of ``axis``."""
-    frequency, level = axis.frequency.cpu().numpy(), axis.level.cpu().int().numpy()
-    entries = list_entries(axis.iterate_blocks(), frequency.dtype)
-    stored = StoredBasis(entries, frequency.copy(), level, axis.version)
-    version = torch.tensor([axis.version, axis.checksum], device=axis.level.device)
-    return {**_to_tensors(stored, axis.level.device), "wavelet_version": version}
+    device = axis.level.device
+    entries = Entries.from_blocks(axis.blocks)
+    frequency = to_array(axis.frequency.cpu()).copy()
+    tensors = _to_tensors(
+        [*entries, frequency, to_array(axis.level.cpu().int())], device
+    )
+    version = torch.tensor([axis.version, axis.checksum], device=device)
+    return {**tensors, "wavelet_version": version}
 
 
 def read_state(state: Mapping[str, Tensor], num_nodes: int) -> FactorBasis:
@@ -119,8 +127,12 @@ def read_state(state: Mapping[str, Tensor], num_nodes: int) -> FactorBasis:
     header = _read_array(state, "wavelet_version", (2,), torch.int64)
     version, checksum = header.tolist()
     _validate_version(str(version))
-    stored = _read_tensors(state, num_nodes, state["wavelet_stage"].numel(), version)
-    return build_factor_basis(stored)._replace(checksum=checksum)
+    num_entries = state["wavelet_stage"].numel()
+    entries, frequency, level = _read_tensors(state, num_nodes, num_entries)
+    bounds = entries.get_bounds(num_nodes)
+    wavelets = Wavelets(entries.to_blocks(bounds), frequency, level, version)
+    axis = build_factor_basis(wavelets, bounds, entries.compute_checksums(bounds))
+    return axis._replace(checksum=checksum)
 
 
 def _validate_data(data: object) -> None:
@@ -148,32 +160,24 @@ def _get_implied_key(data: Data) -> WeightKey:
     return next((key for key in ("edge_weight", "weight") if key in keys), False)
 
 
-def _append_identity(entries: Entries) -> Entries:
-    stage = entries.stage.max(initial=-1, keepdims=True) + 1
-    block = StagedBlocks(np.zeros((1, 1), int), np.ones((1, 1, 1)), stage)
-    return concatenate_entries(entries, list_entries([block], entries.weight.dtype))
-
-
-def _to_tensors(stored: StoredBasis, device: torch.device) -> dict[str, Tensor]:
-    arrays = *stored.entries, stored.frequency, stored.level
+def _to_tensors(arrays: list[ndarray], device: torch.device) -> dict[str, Tensor]:
     tensors = (torch.from_numpy(array).to(device) for array in arrays)
     return dict(zip(_TENSOR_NAMES, tensors, strict=True))
 
 
-@np.errstate(over="ignore")  # as in compute_entry_checksums
-def _compute_checksums(
-    graph: UndirectedGraph, stored: StoredBasis, bounds: ndarray
+@np.errstate(over="ignore")  # hashes wrap around, also under NUMBA_DISABLE_JIT
+def _compute_graph_checksums(
+    graph: UndirectedGraph, node_values: tuple[ndarray, ndarray], bounds: ndarray
 ) -> ndarray:
-    """Return ``[2, G]``: for each graph, a sum over edges and nodes, and over entries.
+    """Return for each graph a sum over its edges, frequencies and levels.
 
-    The first includes the frequencies and levels, because an automorphism of the graph
-    permutes only those.
+    The frequencies and levels detect an automorphism, which permutes only those.
     """
+    frequency, level = node_values
     checksums = np.empty(bounds.shape[1] - 1, np.int64)
     edges = (graph.pairs, to_float32_bits(graph.weight))
-    bits = to_float32_bits(stored.frequency)
-    _kernels.hash_graphs(edges, bits, stored.level, bounds[0], checksums)
-    return np.array([checksums, compute_entry_checksums(stored.entries, bounds)])
+    kernels.hash_graphs(edges, to_float32_bits(frequency), level, bounds[0], checksums)
+    return checksums
 
 
 def _parse_headers(value: object, num_nodes: int) -> tuple[int, ndarray, ndarray]:
@@ -199,8 +203,9 @@ def _parse_headers(value: object, num_nodes: int) -> tuple[int, ndarray, ndarray
 
 
 def _read_tensors(
-    tensors: Mapping[str, object], num_nodes: int, num_entries: int, version: int
-) -> StoredBasis:
+    tensors: Mapping[str, object], num_nodes: int, num_entries: int
+) -> tuple[Entries, ndarray, ndarray]:
+    """Return the entries, frequencies and levels, with validated shapes and dtypes."""
     weight = tensors.get("wavelet_weight")
     stored_dtype = weight.dtype if isinstance(weight, Tensor) else torch.float32
     dtype = ops.get_accumulator_dtype(stored_dtype)
@@ -211,7 +216,7 @@ def _read_tensors(
     )
     frequency = _read_array(tensors, "wavelet_frequency", (num_nodes,), dtype)
     level = _read_array(tensors, "wavelet_level", (num_nodes,), torch.int32)
-    return StoredBasis(entries, frequency, level, version)
+    return entries, frequency, level
 
 
 def _read_array(
@@ -227,7 +232,7 @@ def _read_array(
         if value.is_complex() or not value.to(dtype).to(value.dtype).equal(value):
             raise_corrupted(f"{name} holds {value.dtype} values that are not {dtype}")
         value = value.to(dtype)
-    return value.contiguous().numpy(force=True)
+    return to_array(value.cpu().contiguous())
 
 
 def _flatten_strings(value: object) -> list[str]:

@@ -1,13 +1,16 @@
 """A matrix that is stored as a product of small dense blocks."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from numpy import ndarray
+from numpy.typing import DTypeLike
 from torch import Tensor
 
+from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product.ops.matrix import Matrix
 
 if TYPE_CHECKING:
@@ -43,6 +46,31 @@ class Blocks:
     merged: tuple[Matrix, ...] | None = dataclasses.field(default=None, init=False)
     is_premerged: bool = dataclasses.field(default=False, init=False)
 
+    @classmethod
+    def from_stacks(
+        cls,
+        size: int,
+        *,
+        nodes: Sequence[ndarray],
+        values: Sequence[ndarray],
+        stage: ndarray,
+        dtype: DTypeLike,
+    ) -> Blocks:
+        """Copy stacks of blocks, each with nodes ``[B, m]`` and values ``[B, m, m]``.
+
+        ``stage`` has one entry for each block of all the stacks.
+        """
+        counts, sizes = np.array([stack.shape for stack in nodes]).T
+        block_sizes = sizes.repeat(counts)
+        arrays = (
+            np.concatenate(values, axis=None, dtype=dtype),
+            _compute_offsets(block_sizes**2),
+            np.concatenate(nodes, axis=None, dtype=np.int64),
+            _compute_offsets(block_sizes),
+            *sort_by_stage(stage, block_sizes),
+        )
+        return cls(size, *map(torch.from_numpy, arrays))
+
     def flatten(self) -> tuple[Tensor, ...]:
         """Return the tensors, since a torch operator cannot take a record."""
         return (
@@ -54,27 +82,52 @@ class Blocks:
             self.stages,
         )
 
+    def list_entries(self) -> tuple[ndarray, ndarray, ndarray]:
+        """Return the int32 index ``[2, nnz]``, the values and the stages."""
+        arrays = (to_array(tensor.cpu()) for tensor in self.flatten())
+        weight, _, node, node_ptr, by_stage, stages = arrays
+        node = node.astype(np.int32)
+        sizes = np.diff(node_ptr)
+        row_sizes = sizes.repeat(sizes)
+        # Each row of a block lists the block's coordinates as its columns.
+        row_shift = _compute_offsets(row_sizes)[:-1] - node_ptr[:-1].repeat(sizes)
+        column = np.arange(len(weight), dtype=np.int32)
+        column -= row_shift.astype(np.int32).repeat(row_sizes)
+        index = np.array([node.repeat(row_sizes), node[column]])
+        stage = np.empty(len(sizes), np.min_scalar_type(len(stages)))
+        stage[by_stage[:, 0]] = np.arange(len(stages)).repeat(stages[:, 0])
+        return index, weight.copy(), stage.repeat(sizes**2)
+
     def iterate_stage_matrices(self) -> Iterator[csr_array]:
         """Yield the stages of ``W = W₀ W₁ …`` as SciPy matrices, from left to right."""
         from scipy.sparse import csr_array
 
-        weight, weight_ptr, node, node_ptr, by_stage, stages = (
-            tensor.numpy(force=True) for tensor in self.flatten()
-        )
-        sizes = np.diff(node_ptr)
-        for blocks in np.split(by_stage[:, 0], stages[:, 0].cumsum())[:-1]:
-            block, entry = _enumerate_runs(blocks, sizes[blocks] ** 2)
-            row, col = node[node_ptr[block] + np.divmod(entry, sizes[block])]
-            is_identity = np.ones(self.size, bool)
-            is_identity[row] = False
-            diagonal = np.flatnonzero(is_identity)
-            index = np.hstack([[row, col], [diagonal, diagonal]]).astype(np.int32)
-            ones = np.ones_like(diagonal, weight.dtype)
-            value = np.append(weight[weight_ptr[block] + entry], ones)
-            yield csr_array((value, tuple(index)), shape=(self.size, self.size))
+        index, weight, stage = self.list_entries()
+        order = stage.argsort(kind="stable")
+        for entries in np.split(order, np.bincount(stage).cumsum())[:-1]:
+            diagonal = np.delete(
+                np.arange(self.size, dtype=np.int32), index[0, entries]
+            )
+            row, col = np.hstack([index[:, entries], [diagonal, diagonal]])
+            value = np.append(weight[entries], np.ones_like(diagonal, weight.dtype))
+            yield csr_array((value, (row, col)), shape=(self.size, self.size))
 
 
-def _enumerate_runs(labels: ndarray, lengths: ndarray) -> tuple[ndarray, ndarray]:
-    """Return each item's label and offset in its run, for runs of these lengths."""
-    starts = lengths.cumsum() - lengths
-    return labels.repeat(lengths), np.arange(lengths.sum()) - starts.repeat(lengths)
+def sort_by_stage(stage: ndarray, block_sizes: ndarray) -> tuple[ndarray, ndarray]:
+    """Return ``by_stage`` and ``stages`` of :class:`Blocks`, without empty stages."""
+    counts = np.bincount(stage)
+    counts = counts[counts > 0]
+    offsets = _compute_offsets(counts)
+    order = stage.argsort(kind="stable")
+    by_stage = np.empty((len(stage), 3), np.int64)
+    by_stage[:, 0] = order
+    by_stage[:, 1] = offsets[:-1].repeat(counts)
+    by_stage[:, 2] = (len(stage) - offsets[1:]).repeat(counts)
+    largest = np.maximum.reduceat(block_sizes[order], offsets[:-1])
+    return by_stage, np.column_stack([counts, largest])
+
+
+def _compute_offsets(counts: ndarray) -> ndarray:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=offsets[1:])
+    return offsets

@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product.mmf.matrix import CSR
+from torch_geometric_product.wavelets.multiresolution._lazy import kernels
 from torch_geometric_product.wavelets.multiresolution.givens import GivensSequence
-
-_kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
 
 MAX_CORE_SIZE = 512  # of each component
 _CORE_FRACTION = 0.25  # of the entries, at most
@@ -48,7 +46,7 @@ class _ActiveBlock:
         while stage_limit:
             capacity *= 4
             self.matrix = self.matrix.copy_with_capacity(capacity)
-            self.rotation_count, stage_limit = _kernels.apply_stages(
+            self.rotation_count, stage_limit = kernels.coarsening.apply_stages(
                 self.matrix,
                 self.diagonal,
                 self.null,
@@ -58,7 +56,7 @@ class _ActiveBlock:
                 end=first + quota,
                 stage_limit=stage_limit,
                 tolerance=tolerance,
-                workspace=_kernels.StageWorkspace.allocate(size, capacity),
+                workspace=kernels.coarsening.StageWorkspace.allocate(size, capacity),
             )
         return self.rotation_count - first
 
@@ -80,7 +78,7 @@ class _ActiveBlock:
         offset = first[mothers] + mothers % -(coarse_count[mothers] // -4)
         targets = np.lexsort((-coarse_magnitude, component))[offset]
         capacity = np.full(size, _CHAIN_LENGTH)
-        _kernels.find_targets(
+        kernels.coarsening.find_targets(
             self.matrix, mothers, magnitude, coarse_magnitude, capacity, targets
         )
         added = slice(self.rotation_count, self.rotation_count + len(mothers))
@@ -149,8 +147,13 @@ def aggregate_matrix(
     P has ``size`` columns, so the rows whose ``target`` is larger are dropped.
     """
     out, diagonal = CSR.allocate(size, matrix.indptr[-1]), np.empty(size)
-    order, row = target.argsort(kind="stable"), _kernels.Accumulator.allocate(size)
-    _kernels.aggregate_matrix(matrix, target, weight, order, row, out, diagonal)
+    order, row = (
+        target.argsort(kind="stable"),
+        kernels.coarsening.Accumulator.allocate(size),
+    )
+    kernels.coarsening.aggregate_matrix(
+        matrix, target, weight, order, row, out, diagonal
+    )
     nnz = out.indptr[-1]
     return CSR(out.indptr, out.indices[:nnz], out.values[:nnz]), diagonal
 

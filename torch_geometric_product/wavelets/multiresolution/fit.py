@@ -6,17 +6,17 @@
 """
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 
+from torch_geometric_product import ops
 from torch_geometric_product._jit.parallel import allocate
 from torch_geometric_product.mmf.config import create_progress_bar
-from torch_geometric_product.mmf.matrix import CSR, list_block_indices
 from torch_geometric_product.mmf.selection import schedule_stages
+from torch_geometric_product.wavelets.laplacian import Laplacian
+from torch_geometric_product.wavelets.multiresolution._lazy import kernels
 from torch_geometric_product.wavelets.multiresolution.coarsening import (
     aggregate_matrix,
     select_rotations,
@@ -27,97 +27,210 @@ from torch_geometric_product.wavelets.multiresolution.givens import (
     PROBE_COUNT,
     GivensSequence,
 )
-
-_kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
+from torch_geometric_product.wavelets.spectrum import ProjectedLaplacian
+from torch_geometric_product.wavelets.stages import MULTIRESOLUTION_VERSION, Wavelets
 
 _EXACT_SIZE = 4096  # exact frequencies take time n², so larger graphs get estimates
 _FREQUENCY_PROBES = 256
 _STEP_RANGE = 12, 320  # steps of Adam; small graphs and small bases need fewer
 _LEARNING_RATE = 0.2  # divided by the square root of the number of steps
-_WEIGHT_EXPONENT = 0.65  # how much more an error costs at low frequencies
+_TILE_SIZE = 512  # nodes whose probes stay in the cache over many stages
 
 
-class StagedBlocks(NamedTuple):
-    """Dense blocks of W of one size, each on a row of ``nodes``."""
+class _Cores(NamedTuple):
+    """The diagonalized cores of all the components whose core has m coordinates."""
 
-    nodes: ndarray  # [B, k]
-    blocks: ndarray  # [B, k, k]
-    stage: ndarray  # [B]
-
-
-class MultiresolutionFit(NamedTuple):
-    """W is the product of the blocks, by increasing stage."""
-
-    blocks: list[StagedBlocks]
-    frequency: ndarray  # diag(Wᵀ L W)
-    level: ndarray  # 1 is the finest; the fathers have the maximum
-
-
-class _Problem(NamedTuple):
-    """The Laplacian, in an order in which each component is contiguous."""
-
-    matrix: CSR
-    null: ndarray  # of unit norm on each component
-    component: ndarray
-    is_balanced: ndarray  # for each component, whether ``null`` is in the null space
+    nodes: ndarray  # [C, m]
+    eigenvectors: ndarray  # [C, m, m]: the first column is the father
 
 
 def fit_multiresolution(
-    laplacian: CSR, magnitude: ndarray, entries_per_node: int, seed: int, progress: bool
-) -> MultiresolutionFit:
-    """Fit wavelets to a Laplacian whose typical diagonal entry is 1.
-
-    Args:
-        laplacian: Symmetric and positive semidefinite.
-        magnitude: The absolute values of its null vector, all positive. A component
-            that has a cycle of negative sign has no null vector.
-        entries_per_node: The most entries of all blocks together, divided by n.
-        seed: The seed of the probes.
-        progress: Whether to show a progress bar.
-    """
+    laplacian: Laplacian,
+    *,
+    entries_per_node: int,
+    dtype: np.dtype,
+    seed: int,
+    progress: bool,
+) -> Wavelets:
+    """Fit wavelets whose blocks have at most ``entries_per_node`` × n entries."""
     rng = np.random.default_rng(seed)
-    order, problem, diagonal = _reorder_nodes(laplacian, magnitude)
-    givens, is_mother, frequency = select_rotations(
-        problem.matrix, diagonal, problem.null, problem.component, entries_per_node
-    )
-    if len(order) > CACHED_SIZE:
-        givens = _order_for_locality(givens, len(order))
-    if len(givens.pairs):
-        cores = _diagonalize_core(problem, givens, is_mother, frequency)
-        step_count = min(len(order) // 4, 7 * entries_per_node)
+    fit = _Fit(laplacian, entries_per_node)
+    if len(fit.givens.pairs):
+        step_count = min(fit.size // 4, 7 * entries_per_node)
         step_count = min(max(step_count, _STEP_RANGE[0]), _STEP_RANGE[1])
-        givens = _learn_angles(
-            problem, givens, is_mother, frequency, cores, step_count, rng, progress
+        fit.learn_angles(_compute_learning_rates(step_count), rng, progress)
+    cores = fit.diagonalize_cores()
+    fit.compute_frequencies(rng)
+    inverse = fit.order.argsort()
+    frequency = np.minimum(laplacian.scale * fit.frequency, laplacian.spectral_bound)
+    return Wavelets(
+        blocks=fit.build_blocks(cores, dtype),
+        frequency=frequency[inverse].astype(dtype),
+        level=fit.assign_levels(cores)[inverse],
+        version=MULTIRESOLUTION_VERSION,
+    )
+
+
+class _Fit:
+    """The state of a fit, in a breadth-first ``order`` of the nodes.
+
+    Attributes:
+        component: Each node's connected component, in increasing order.
+        is_balanced: For each component, whether it has no cycle of negative sign.
+        null: The null vector of each balanced component, of unit norm.
+        is_mother: False for the coordinates of the cores.
+        frequency: The current estimate of diag(Wᵀ L W).
+    """
+
+    def __init__(self, laplacian: Laplacian, entries_per_node: int) -> None:
+        self.size = n = len(laplacian.null_magnitude)
+        self.order = np.empty(n, np.uint32)
+        self.is_balanced = np.ones(n, bool)
+        component = np.full(n, -1)
+        sign = np.empty(n)
+        kernels.coarsening.traverse_components(
+            laplacian.matrix, self.order, component, sign, self.is_balanced
         )
-    cores = _diagonalize_core(problem, givens, is_mother, frequency)
-    _compute_frequencies(problem, givens, is_mother, frequency, rng)
-    level = _assign_levels(problem.component, frequency, cores)
+        self.component = component[self.order]
+        self.null = sign[self.order] * _normalize_components(
+            laplacian.null_magnitude[self.order], self.component
+        )
+        self.matrix, diagonal = aggregate_matrix(
+            laplacian.matrix, target=self.order.argsort(), weight=np.ones(n), size=n
+        )
+        self.givens, self.is_mother, self.frequency = select_rotations(
+            self.matrix,
+            diagonal=diagonal,
+            null=self.null,
+            component=self.component,
+            entries_per_node=entries_per_node,
+        )
+        if n > CACHED_SIZE:
+            self.givens = _order_for_locality(self.givens, n)
 
-    rotations = _list_blocks(givens, order)
-    stage = rotations.stage.max(initial=-1) + 1
-    blocks = [
-        StagedBlocks(order[nodes], vectors, np.full(len(nodes), stage))
-        for nodes, vectors in cores
-        if nodes.shape[1] > 1
-    ]
-    inverse = order.argsort()
-    return MultiresolutionFit([rotations, *blocks], frequency[inverse], level[inverse])
+    def diagonalize_cores(self) -> list[_Cores]:
+        """Solve the constraint rotations, and write the frequencies of the cores."""
+        null = self.null.copy()
+        kernels.givens.solve_constraints(self.givens, null)
+        (core,) = (~self.is_mother).nonzero()
+        size = np.bincount(self.component[core])[self.component[core]]
+        stacks = [core[size == m].reshape(-1, m) for m in set(size.tolist())]
+        blocks = self._project_laplacian().compute_core_blocks(stacks)
+        # Shifting the null vector's eigenvalue far below the others makes it exact.
+        shift = self.is_balanced * (1 + 2 * self.matrix.values.max(initial=0))
+        cores = []
+        for nodes, block in zip(stacks, blocks, strict=True):
+            father = null[nodes, None]
+            block -= shift[self.component[nodes[:, :1, None]]] * (father * father.mT)
+            eigenvalues, vectors = np.linalg.eigh(block)
+            self.frequency[nodes] = np.maximum(eigenvalues, 0)
+            vectors[:, :, :1] *= np.copysign(1, father.mT @ vectors[:, :, :1])
+            cores.append(_Cores(nodes, vectors))
+        return cores
+
+    def learn_angles(
+        self, rates: ndarray, rng: np.random.Generator, progress: bool
+    ) -> None:
+        """Take a step for each learning rate, in float32."""
+        core_index, core_values = _list_core_entries(self.diagonalize_cores())
+        matrix = self.matrix._replace(values=np.float32(self.matrix.values))
+        givens = self.givens._replace(
+            cosine=np.float32(self.givens.cosine), sine=np.float32(self.givens.sine)
+        )
+        state = kernels.givens.LearningState(
+            frequency=self.frequency.astype(np.float32),
+            is_mother=self.is_mother,
+            core_index=core_index,
+            core_values=core_values * 2**0.5,  # the residual omits the core's rows
+            null=self.null[None].repeat(3, axis=0),
+            signals=self._allocate_probes(3, np.float32),
+            moments=np.zeros((3, len(givens.pairs)), np.float32),
+        )
+        # Short kernel calls bound the latency of a KeyboardInterrupt.
+        chunk_size = 2**22 // (self.size + len(givens.pairs)) + 1
+        starts = range(0, len(rates), chunk_size)
+        if progress:  # even a disabled bar would slow down the fit of a small graph
+            starts = create_progress_bar("learning", progress, iterable=starts)
+        for start in starts:
+            chunk = rates[start : start + chunk_size]
+            bits = rng.integers(
+                2**PROBE_COUNT, size=(len(chunk), self.size), dtype="u4"
+            )
+            kernels.givens.learn_angles(matrix, givens, state, bits, chunk)
+        self.frequency[:] = state.frequency
+        norm = np.hypot(givens.cosine, givens.sine, dtype=float)
+        self.givens.cosine[:] = givens.cosine / norm
+        self.givens.sine[:] = givens.sine / norm
+
+    def compute_frequencies(self, rng: np.random.Generator) -> None:
+        """Replace the mothers' running estimates with diag(Wᵀ L W)."""
+        (mothers,) = self.is_mother.nonzero()
+        probe_count = self.size
+        amplitude = np.ones(len(mothers))
+        if self.size > _EXACT_SIZE:
+            probe_count = _FREQUENCY_PROBES
+            amplitude = rng.choice([-1.0, 1.0], len(mothers))
+            amplitude /= np.sqrt(self.frequency[mothers] + FREQUENCY_SHIFT)
+        self.frequency[mothers] = self._project_laplacian().compute_diagonal(
+            mothers, amplitude, probe_count
+        )
+
+    def assign_levels(self, cores: list[_Cores]) -> ndarray:
+        """Give level l to the rougher half of what a component has above l − 1."""
+        key = self.frequency.copy()
+        for nodes, _ in cores:
+            key[nodes[:, 0]] = -1.0
+        component = self.component
+        rank = np.lexsort((key, component)).argsort() - component.searchsorted(
+            component
+        )
+        ratio = np.bincount(component)[component] / np.maximum(rank, 1)
+        level = np.ceil(np.log2(ratio)).astype(np.int32)
+        level[rank == 0] = level.max() + 1
+        return level
+
+    def build_blocks(self, cores: list[_Cores], dtype: np.dtype) -> ops.Blocks:
+        """Return W on the original nodes: the rotations by stage, then the cores."""
+        pairs = self.givens.pairs.astype(np.int64)
+        stage = schedule_stages(pairs, np.zeros(self.size, np.int64))
+        rows = stage.argsort(kind="stable")
+        cosine = self.givens.cosine[rows]
+        sine = self.givens.sine[rows]
+        cores = [core for core in cores if core.nodes.shape[1] > 1]
+        core_stage = [stage.max(initial=-1) + 1] * sum(len(nodes) for nodes, _ in cores)
+        return ops.Blocks.from_stacks(
+            self.size,
+            nodes=[self.order[pairs[rows]], *(self.order[nodes] for nodes, _ in cores)],
+            values=[
+                np.stack([cosine, sine, -sine, cosine], axis=1, dtype=dtype),
+                *(eigenvectors for _, eigenvectors in cores),
+            ],
+            stage=np.append(stage[rows], np.array(core_stage, np.int64)),
+            dtype=dtype,
+        )
+
+    def _project_laplacian(self) -> ProjectedLaplacian:
+        """Return Wᵀ L W, where W omits the eigenvectors of the cores."""
+        probes, image = self._allocate_probes(2, np.float64)
+
+        def multiply(x: ndarray) -> ndarray:
+            kernels.givens.multiply_probes(self.matrix, self.givens, x, image)
+            return image
+
+        return ProjectedLaplacian(multiply, probes)
+
+    def _allocate_probes(self, count: int, dtype: type) -> ndarray:
+        """Return ``[count, n, PROBE_COUNT]``, uninitialized."""
+        probes = allocate(count * self.size * PROBE_COUNT, dtype)
+        return probes.reshape(count, self.size, PROBE_COUNT)
 
 
-def _reorder_nodes(
-    laplacian: CSR, magnitude: ndarray
-) -> tuple[ndarray, _Problem, ndarray]:
-    """Return a breadth-first order, and the problem and L's diagonal in that order."""
-    n = len(magnitude)
-    order, component = np.empty(n, np.uint32), np.full(n, -1)
-    sign, is_balanced = np.empty(n), np.ones(n, bool)
-    _kernels.traverse_components(laplacian, order, component, sign, is_balanced)
-    matrix, diagonal = aggregate_matrix(laplacian, order.argsort(), np.ones(n), n)
-    component, null = component[order], magnitude[order]
+def _normalize_components(magnitude: ndarray, component: ndarray) -> ndarray:
+    """Scale positive values to unit norm on each of the sorted components."""
     first = component.searchsorted(np.arange(component[-1] + 1))
-    null /= np.maximum.reduceat(null, first)[component]  # or its square could overflow
-    null *= sign[order] / np.bincount(component, null * null)[component] ** 0.5
-    return order, _Problem(matrix, null, component, is_balanced), diagonal
+    # Without this scaling, a square could overflow.
+    magnitude = magnitude / np.maximum.reduceat(magnitude, first)[component]
+    return magnitude * (1 / np.bincount(component, magnitude**2)[component] ** 0.5)
 
 
 def _order_for_locality(givens: GivensSequence, n: int) -> GivensSequence:
@@ -125,89 +238,22 @@ def _order_for_locality(givens: GivensSequence, n: int) -> GivensSequence:
 
     Within each segment, a rotation moves to the last tile that it depends on.
     """
-    pairs, segment_size = givens.pairs.astype(np.int64), 2 * n
+    pairs = givens.pairs.astype(np.int64)
     order = np.empty(len(pairs), np.int64)
-    for start in range(0, len(pairs), segment_size):
-        rows, tile = slice(start, start + segment_size), np.arange(n) // 512
-        stage = schedule_stages(pairs[rows], tile << 32)
-        order[rows] = start + stage.argsort(kind="stable")
+    for start in range(0, len(pairs), 2 * n):
+        segment = slice(start, start + 2 * n)
+        stage = schedule_stages(pairs[segment], np.arange(n) // _TILE_SIZE << 32)
+        order[segment] = start + stage.argsort(kind="stable")
     return GivensSequence(*(array[order] for array in givens))
 
 
-def _diagonalize_core(
-    problem: _Problem, givens: GivensSequence, is_mother: ndarray, frequency: ndarray
-) -> list[tuple[ndarray, ndarray]]:
-    """Solve the constraints of ``givens``, and write the core's ``frequency``.
-
-    Returns, for each core size m, the nodes ``[C, m]`` and the eigenvectors
-    ``[C, m, m]`` of the components of that size. The first eigenvector is the father.
-    """
-    null, core = problem.null.copy(), np.flatnonzero(~is_mother)
-    _kernels.solve_constraints(givens, null)
-    component = problem.component[core]
-    first, size = component.searchsorted(component), np.bincount(component)[component]
-    rank = np.arange(len(core)) - first
-    groups = [core[size == m].reshape(-1, m) for m in set(size.tolist())]
-    blocks = [np.empty((*nodes.shape, nodes.shape[1])) for nodes in groups]
-    images = _iterate_images(problem, givens, core, rank, np.ones(len(core)))
-    for index, image in enumerate(images):
-        for nodes, block in zip(groups, blocks, strict=True):
-            columns = block[:, :, index * PROBE_COUNT : (index + 1) * PROBE_COUNT]
-            columns[:] = image[nodes, : columns.shape[2]]
-    # Shifting the null vector's eigenvalue far below the others makes it exact.
-    shift = problem.is_balanced * (1 + 2 * problem.matrix.values.max(initial=0))
-    cores = []
-    for nodes, block in zip(groups, blocks, strict=True):
-        father = null[nodes][:, :, None]
-        block -= shift[problem.component[nodes[:, :1, None]]] * (father * father.mT)
-        eigenvalues, vectors = np.linalg.eigh(block)
-        frequency[nodes] = np.maximum(eigenvalues, 0)
-        vectors[:, :, :1] *= np.copysign(1, father.mT @ vectors[:, :, :1])
-        cores.append((nodes, vectors))
-    return cores
-
-
-def _learn_angles(
-    problem: _Problem,
-    givens: GivensSequence,
-    is_mother: ndarray,
-    frequency: ndarray,
-    cores: list[tuple[ndarray, ndarray]],
-    step_count: int,
-    rng: np.random.Generator,
-    progress: bool,
-) -> GivensSequence:
-    """Return ``givens`` with learned angles, and update the mothers' ``frequency``."""
-    n, single = len(frequency), np.float32
-    matrix = problem.matrix._replace(values=problem.matrix.values.astype(single))
-    givens = givens._replace(
-        cosine=givens.cosine.astype(single), sine=givens.sine.astype(single)
-    )
-    index = [list_block_indices(nodes) for nodes, _ in cores]
-    values = np.concatenate([vectors.ravel() for _, vectors in cores], dtype=single)
-    state = _kernels.LearningState(
-        exponent=_WEIGHT_EXPONENT,
-        frequency=frequency.astype(single),
-        is_mother=is_mother,
-        core_index=np.concatenate(index, axis=1),
-        core_values=values * 2**0.5,  # the residual omits the core's rows
-        null=problem.null[None].repeat(3, axis=0),
-        signals=_allocate_probes(3, n, single),
-        moments=np.zeros((3, len(givens.pairs)), single),
-    )
-    rates = _compute_learning_rates(step_count)
-    # Short kernel calls bound the latency of a KeyboardInterrupt.
-    chunk_size = 2**22 // (n + len(givens.pairs)) + 1
-    starts = range(0, step_count, chunk_size)
-    if progress:  # even a disabled bar would slow down the fit of a small graph
-        starts = create_progress_bar("learning", len(starts), True, starts)
-    for start in starts:
-        chunk = rates[start : start + chunk_size]
-        bits = rng.integers(2**PROBE_COUNT, size=(len(chunk), n), dtype=np.uint32)
-        _kernels.learn_angles(matrix, givens, state, bits, chunk)
-    frequency[:] = state.frequency
-    norm = np.hypot(givens.cosine, givens.sine, dtype=float)
-    return givens._replace(cosine=givens.cosine / norm, sine=givens.sine / norm)
+def _list_core_entries(cores: list[_Cores]) -> tuple[ndarray, ndarray]:
+    """Return the index ``[2, nnz]`` and the float32 values of all eigenvectors."""
+    rows = [nodes.repeat(nodes.shape[1], axis=1) for nodes, _ in cores]
+    columns = [nodes.repeat(nodes.shape[1], axis=0) for nodes, _ in cores]
+    index = np.concatenate(rows + columns, axis=None, dtype=np.int32).reshape(2, -1)
+    values = [eigenvectors for _, eigenvectors in cores]
+    return index, np.concatenate(values, axis=None, dtype=np.float32)
 
 
 @functools.cache
@@ -216,78 +262,3 @@ def _compute_learning_rates(step_count: int) -> ndarray:
     step = np.arange(1, step_count + 1, dtype=np.float32)
     decay = (1 - step / (step_count + 1)) ** 2 * (1 - 0.95**step) ** 0.5
     return _LEARNING_RATE / max(step_count, 1) ** 0.5 * decay
-
-
-def _compute_frequencies(
-    problem: _Problem,
-    givens: GivensSequence,
-    is_mother: ndarray,
-    frequency: ndarray,
-    rng: np.random.Generator,
-) -> None:
-    """Replace the mothers' estimated ``frequency`` with diag(Wᵀ L W).
-
-    Above ``_EXACT_SIZE``, mothers share probes. Their signs are random, so that the
-    entries between them cancel on average.
-    """
-    mothers = is_mother.nonzero()[0]
-    probe, amplitude = np.arange(len(mothers)), np.ones(len(mothers))
-    if len(is_mother) > _EXACT_SIZE:
-        probe %= _FREQUENCY_PROBES
-        sign = rng.choice([-1.0, 1.0], len(mothers))
-        amplitude = sign / np.sqrt(frequency[mothers] + FREQUENCY_SHIFT)
-    group, lane = np.divmod(probe, PROBE_COUNT)
-    images = _iterate_images(problem, givens, mothers, probe, amplitude)
-    for index, image in enumerate(images):
-        rows = np.flatnonzero(group == index)
-        frequency[mothers[rows]] = image[mothers[rows], lane[rows]] / amplitude[rows]
-    np.maximum(frequency, 0, out=frequency)
-
-
-def _iterate_images(
-    problem: _Problem,
-    givens: GivensSequence,
-    nodes: ndarray,
-    probe: ndarray,
-    amplitude: ndarray,
-) -> Iterator[ndarray]:
-    """Yield Wᵀ L W X in blocks of ``PROBE_COUNT``, for X[nodes, probe] = amplitude.
-
-    W omits the core's eigenvectors. Each result overwrites the previous one.
-    """
-    x, image = _allocate_probes(2, len(problem.null), np.float64)
-    group, lane = np.divmod(probe, PROBE_COUNT)
-    for index in range(group.max(initial=-1) + 1):
-        x.fill(0)
-        x[nodes, lane] = amplitude * (group == index)
-        _kernels.multiply_probes(problem.matrix, givens, x, image)
-        yield image
-
-
-def _assign_levels(
-    component: ndarray, frequency: ndarray, cores: list[tuple[ndarray, ndarray]]
-) -> ndarray:
-    """Give level l to the roughest half of what a component has left after l − 1."""
-    key = frequency.copy()
-    for nodes, _ in cores:
-        key[nodes[:, 0]] = -1.0
-    rank = np.lexsort((key, component)).argsort() - component.searchsorted(component)
-    ratio = np.bincount(component)[component] / np.maximum(rank, 1)
-    level = np.ceil(np.log2(ratio)).astype(np.int32)
-    level[rank == 0] = level.max() + 1
-    return level
-
-
-def _list_blocks(givens: GivensSequence, order: ndarray) -> StagedBlocks:
-    """Return the 2 × 2 blocks of W on the original nodes, sorted by stage."""
-    pairs = givens.pairs.astype(np.int64)
-    stage = schedule_stages(pairs, np.zeros(len(order), np.int64))
-    rows = stage.argsort(kind="stable")
-    cosine, sine = givens.cosine[rows], givens.sine[rows]
-    blocks = np.array([cosine, sine, -sine, cosine]).T.reshape(-1, 2, 2)
-    return StagedBlocks(order[pairs[rows]], blocks, stage[rows])
-
-
-def _allocate_probes(count: int, n: int, dtype: type) -> ndarray:
-    """Return ``[count, n, PROBE_COUNT]``, uninitialized."""
-    return allocate(count * n * PROBE_COUNT, dtype).reshape(count, n, PROBE_COUNT)

@@ -19,13 +19,13 @@ from torch_geometric_product.wavelets.multiresolution.givens import (
     GivensSequence,
 )
 
+_EXPONENT = 0.65  # S = (frequency + FREQUENCY_SHIFT) ** -_EXPONENT weighs the errors
 _LOOKAHEAD = 24  # rotations between the prefetch of a row and its use
 
 
 class LearningState(NamedTuple):
     """The variables of :func:`learn_angles`, in float32 unless noted."""
 
-    exponent: float  # S = (frequency + FREQUENCY_SHIFT) ** -exponent
     frequency: ndarray  # [n]: the running estimate of diag(Wᵀ L W)
     is_mother: ndarray  # [n]: false in the core
     core_index: ndarray  # [2, nnz]: the entries of the core's eigenvectors
@@ -166,7 +166,7 @@ def _draw_probes(
 ) -> None:
     """Set ``probes`` to S z, and ``x`` to the same with the core's basis applied."""
     for i in range(len(bits)):
-        scale = np.float32((state.frequency[i] + FREQUENCY_SHIFT) ** -state.exponent)
+        scale = np.float32((state.frequency[i] + FREQUENCY_SHIFT) ** -_EXPONENT)
         for lane in range(PROBE_COUNT):
             probes[i, lane] = scale if bits[i] >> lane & 1 else -scale
         mask = simd.full(np.float32(state.is_mother[i]), PROBE_COUNT)

@@ -1,0 +1,83 @@
+"""Converts between ``Blocks`` and the list of entries in which a basis is stored."""
+
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from torch_geometric_product import ops
+from torch_geometric_product.ops.block_matmul.blocks import sort_by_stage
+from torch_geometric_product.wavelets._lazy import kernels
+
+
+class Entries(NamedTuple):
+    """``W = W₀ W₁ …``, where ``Wₛ[index[0], index[1]] = weight`` for stage s.
+
+    A row that a stage does not list is that of the identity. The entries form dense
+    square blocks, each in row-major order.
+
+    ``bounds [2, G + 1]`` holds the offsets of each graph's nodes and entries.
+    """
+
+    index: ndarray  # type: ignore[assignment]
+    weight: ndarray
+    stage: ndarray
+
+    @classmethod
+    def from_blocks(cls, blocks: ops.Blocks) -> Entries:
+        index, weight, stage = blocks.list_entries()
+        return cls(index, weight, stage.astype(np.int16))
+
+    def to_blocks(self, bounds: ndarray) -> ops.Blocks:
+        """Validate the entries, and return a copy of them as blocks."""
+        weight_ptr, node, node_ptr = np.empty((3, len(self.weight) + 1), np.int64)
+        num_nodes = int(bounds[0, -1])
+        count = kernels.find_blocks(
+            entries=(*self.index, self.stage),
+            bounds=bounds,
+            last_stage=np.full(num_nodes, -1),
+            out=(weight_ptr, node, node_ptr),
+        )
+        if count < 0:
+            raise_corrupted("wavelet_index and wavelet_stage do not list square blocks")
+        node_ptr = node_ptr[: count + 1]
+        arrays = (
+            self.weight.copy(),
+            weight_ptr[: count + 1].copy(),
+            node[: node_ptr[-1]].copy(),
+            node_ptr.copy(),
+            *sort_by_stage(self.stage[weight_ptr[:count]], np.diff(node_ptr)),
+        )
+        return ops.Blocks(num_nodes, *map(torch.from_numpy, arrays))
+
+    def get_bounds(self, num_nodes: int) -> ndarray:
+        """Return the ``bounds`` of a single graph."""
+        return np.array([[0, num_nodes], [0, len(self.weight)]])
+
+    @np.errstate(over="ignore")  # hashes wrap around, also under NUMBA_DISABLE_JIT
+    def compute_checksums(self, bounds: ndarray) -> ndarray:
+        """Return one checksum for each graph."""
+        checksums = np.empty(bounds.shape[1] - 1, np.int64)
+        bits = to_float32_bits(self.weight)
+        kernels.hash_entries(self.index[1], self.stage, bits, bounds, checksums)
+        return checksums
+
+    def append_identity(self) -> Entries:
+        """Return the same product with one more entry, in a stage of its own."""
+        return Entries(
+            index=np.pad(self.index, [(0, 0), (0, 1)]),
+            weight=np.append(self.weight, self.weight.dtype.type(1)),
+            stage=np.append(self.stage, self.stage.max(initial=-1) + 1),
+        )
+
+
+def to_float32_bits(values: ndarray) -> ndarray:
+    """Checksums use these, so that a graph may change between float32 and float64."""
+    return values.astype(np.float32, copy=False).view(np.uint32)
+
+
+def raise_corrupted(problem: str) -> NoReturn:
+    raise ValueError(
+        f"the stored wavelet basis is corrupted: {problem}; apply MMFWavelets again"
+    )
