@@ -21,7 +21,6 @@ KNOWN_FAILURES = [
     "0.1-WaveletConv-*-pickle",
     "0.1-Wavelet*Classifier-*-pickle",
     "0.1-ProductGNN-wavelet-pickle",
-    "0.1-MMFWavelets-*-pickle",
     "0.1-WaveletBasis-from_product-state_dict",
     "0.1-WaveletBasis-coord-state_dict",
     "0.1-WaveletConv-with_basis-state_dict",

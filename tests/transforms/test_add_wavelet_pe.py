@@ -3,6 +3,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch_geometric.data import Batch
+from torch_geometric.transforms import AddLaplacianEigenvectorPE
+from torch_geometric.utils import get_laplacian, to_dense_adj
 
 from tests.wavelets.graphs import (
     build_random_graph,
@@ -15,13 +17,13 @@ from torch_geometric_product.transforms import AddWaveletPE, MMFWavelets
 
 
 @pytest.mark.parametrize(("normalization", "entries"), [("sym", 13), (None, 9)])
-def test_columns_are_the_smoothest_mothers(normalization, entries):
+def test_columns_are_the_smoothest_wavelets(normalization, entries):
     options = {"normalization": normalization, "entries_per_node": entries}
     graph = to_data(nx.disjoint_union(nx.path_graph(17), nx.wheel_graph(9)), True)
     data = MMFWavelets(**options)(graph)
-    order = data.wavelet_frequency.argsort()[2:7]  # after one father a component
+    order = data.wavelet_frequency.argsort()[2:6]  # after the two fathers
     result = AddWaveletPE(5, **options)(graph)
-    assert_close(result.wavelet_pe, multiply_stages(data)[:, order].float())
+    assert_close(result.wavelet_pe[:, 1:], multiply_stages(data)[:, order].float())
     assert set(result.keys()) == {*graph.keys(), "wavelet_pe"}
 
 
@@ -31,6 +33,31 @@ def test_encoding_spans_the_first_eigenvectors(shape, overlap):
     eigenvectors = torch.linalg.eigh(compute_laplacian(data))[1][:, 1:9].float()
     encoding = AddWaveletPE(8)(data).wavelet_pe
     assert (eigenvectors.T @ encoding).square().sum() > overlap * 8
+
+
+@pytest.mark.parametrize(
+    ("components", "k"),
+    [
+        ([nx.path_graph(11)], 4),
+        ([nx.path_graph(11), nx.wheel_graph(6), nx.path_graph(4)], 7),
+        ([nx.empty_graph(1), nx.path_graph(9), nx.path_graph(6)], 15),
+        ([nx.empty_graph(2), nx.path_graph(9)], 3),
+    ],
+)
+def test_encoding_equals_that_of_pyg(components, k):
+    data = to_data(nx.disjoint_union_all(components), weighted=True)
+    transform = AddLaplacianEigenvectorPE(k, "pe", is_undirected=True)
+    expected = transform(data).pe
+    actual = AddWaveletPE(k)(data).wavelet_pe
+    index, weight = get_laplacian(data.edge_index, data.edge_weight, "sym", None, len(actual))
+    laplacian = to_dense_adj(index, edge_attr=weight)[0]
+    eigenvalues = (expected * (laplacian @ expected)).sum(0)
+    # Null vectors are unique only as a subspace, and all others up to their signs.
+    assert_close(actual.T @ actual, torch.eye(k))
+    assert_close(laplacian @ actual, actual * eigenvalues)
+    is_unique = eigenvalues > 1e-5
+    actual, expected = actual[:, is_unique], expected[:, is_unique]
+    assert_close(actual @ actual.T, expected @ expected.T, atol=1e-4, rtol=0)
 
 
 def test_progress_bar_can_be_turned_off(capsys, monkeypatch):

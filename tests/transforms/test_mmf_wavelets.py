@@ -19,7 +19,7 @@ from tests.wavelets.graphs import (
     read_basis,
     to_data,
 )
-from torch_geometric_product import Factor
+from torch_geometric_product import Factor, ProductGraph
 from torch_geometric_product.mmf import MMFPolicy
 from torch_geometric_product.transforms import AddWaveletPE, MMFWavelets
 
@@ -276,3 +276,12 @@ def test_real_directed_weighted_graphs(datasets):
         basis, x = read_basis(MMFWavelets()(data)), torch.randn(data.num_nodes, 2)
         assert_close(basis.synthesize(basis.analyze(x)), x)
         assert basis.frequency.min() < 0.01
+
+
+@pytest.mark.parametrize("convert", [nx.Graph, nx.to_scipy_sparse_array])
+def test_error_for_another_graph_format_names_a_conversion_that_works(convert):
+    graph = convert(nx.path_graph(4))
+    with pytest.raises(TypeError, match=r"ProductGraph\(graph\)\.to_data\(\)"):
+        MMFWavelets()(graph)
+    data = MMFWavelets()(ProductGraph(graph).to_data())
+    assert sorted(data.wavelet_level.tolist()) == [1, 1, 2, 3]

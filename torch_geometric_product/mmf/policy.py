@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MLP, GraphConv
 
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import validate_integer
 from torch_geometric_product.mmf import storage
 from torch_geometric_product.mmf.environment import Observation
@@ -18,7 +19,7 @@ _PIVOT_PRIOR = [-2.0, -1.0, 0.0, 0.0, 0.0, 0.0]
 _PARTNER_PRIOR = [1.5, 1.5, 1.5, -1.0, -1.0, 0.0, 0.0, 0.0]
 
 
-class MMFPolicy(nn.Module):
+class MMFPolicy(Serializable, nn.Module):
     """A GNN that selects the coordinates of each rotation: a pivot, then partners.
 
     Two :class:`~torch_geometric.nn.conv.GraphConv` layers embed the coordinates. A

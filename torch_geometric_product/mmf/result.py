@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._migrations.mmf import (
-    CoreInverse as _CoreInverse,  # noqa: F401, as earlier pickles name it
+    CoreInverse as _CoreInverse,  # noqa: F401 (for pickles)
 )
 from torch_geometric_product._migrations.mmf import migrate_mmf
 from torch_geometric_product._serialization import Serializable

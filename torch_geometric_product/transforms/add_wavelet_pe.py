@@ -1,33 +1,33 @@
 """The transform that adds the smoothest wavelets as a positional encoding."""
 
-import copy
-
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
+from torch_geometric_product import ops
 from torch_geometric_product._graph_io import Edges, WeightKey
+from torch_geometric_product._migrations.mmf import migrate_add_wavelet_pe
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import validate_integer
 from torch_geometric_product.transforms._batch import add_graph_attributes
-from torch_geometric_product.wavelets import WaveletBasis, storage
+from torch_geometric_product.wavelets import storage
 from torch_geometric_product.wavelets.fit import WaveletConfig, validate_node_count
 from torch_geometric_product.wavelets.laplacian import symmetrize_edges
 from torch_geometric_product.wavelets.multiresolution.coarsening import MAX_CORE_SIZE
-from torch_geometric_product.wavelets.stages import (
-    build_factor_basis,
-    validate_entry_count,
-)
+from torch_geometric_product.wavelets.stages import validate_entry_count
 
 
-class AddWaveletPE(BaseTransform):
-    """Adds the ``k`` mother wavelets of lowest frequency as a positional encoding.
+class AddWaveletPE(Serializable, BaseTransform):
+    """Adds the ``k`` smoothest wavelets after the first as a positional encoding.
 
     They approximate the eigenvectors that PyG's ``AddLaplacianEigenvectorPE`` adds, and
     take time linear in the size of the graph. The columns have unit norm, increasing
-    frequency and arbitrary signs. A graph with fewer than ``k`` mothers gets columns of
-    zeros. The transform fits its own basis, and does not store it.
+    frequency and arbitrary signs. As in PyG, a graph with c components that have edges
+    starts with c - 1 null vectors, and an isolated node has frequency 1 in the
+    normalized Laplacian. A graph with at most ``k`` nodes gets columns of zeros. The
+    transform fits its own basis, and does not store it.
 
     Args:
         k: The number of columns.
@@ -36,7 +36,7 @@ class AddWaveletPE(BaseTransform):
         normalization: As in :class:`MMFWavelets`.
         entries_per_node: As in :class:`MMFWavelets`. The smoothest wavelets need few
             entries, so the default is 24, or 16 above 10,000 nodes. Up to 512 nodes it
-            is the number of nodes, which is faster and gives the exact eigenvectors.
+            is 512, which is faster and gives the exact eigenvectors.
         weight: As in :class:`MMFWavelets`.
         seed: The seed of the fit.
         progress: Whether to show a progress bar for a fit that takes over a second.
@@ -46,6 +46,8 @@ class AddWaveletPE(BaseTransform):
         >>> AddWaveletPE(5)(data).wavelet_pe.norm(dim=0).round().tolist()
         [1.0, 1.0, 1.0, 0.0, 0.0]
     """
+
+    _migrate_state = staticmethod(migrate_add_wavelet_pe)
 
     def __init__(
         self,
@@ -64,20 +66,22 @@ class AddWaveletPE(BaseTransform):
                 f"attr_name must be a nonempty string or None, but is {attr_name!r:.60}"
             )
         self.attr_name = attr_name
+        self.normalization = normalization
         self.weight = weight
-        options = {"seed": seed} if progress else {"seed": seed, "progress": False}
-        self._config = WaveletConfig(
-            None, normalization, entries_per_node, torch.float32, options
-        )
+        self.progress = progress
+        self.seed = seed
+        config = self._build_config(entries_per_node)  # validates the arguments
+        self.entries_per_node = config.entries_per_node
 
     @torch.inference_mode(False)
     def forward(self, data: Data) -> Data:
         def compute_attributes(edges: Edges, nodes: slice) -> dict[str, Tensor]:
             encoding = self._compute_encoding(edges).to(edges.edge_index.device)
             if self.attr_name is None and data.x is not None:
-                x = data.x[nodes, None] if data.x.dim() == 1 else data.x[nodes]
-                dtype = x.dtype if x.is_floating_point() else encoding.dtype
-                encoding = torch.cat([x.to(dtype), encoding.to(dtype)], dim=-1)
+                x = data.x[nodes]
+                if x.is_floating_point():
+                    encoding = encoding.to(x.dtype)
+                encoding = torch.column_stack([x, encoding])
             return {self.attr_name or "x": encoding}
 
         edges = storage.read_edges(data, self.weight)
@@ -85,32 +89,48 @@ class AddWaveletPE(BaseTransform):
             _validate_features(data.x, edges.num_nodes)
         return add_graph_attributes(data, edges, compute_attributes)
 
+    def _build_config(self, entries_per_node: int | None) -> WaveletConfig:
+        options = {"seed": self.seed}
+        if not self.progress:
+            options["progress"] = False
+        return WaveletConfig(
+            matrix=None,
+            normalization=self.normalization,
+            entries_per_node=entries_per_node,
+            dtype=torch.float32,
+            options=options,
+        )
+
     def _compute_encoding(self, edges: Edges) -> Tensor:
-        validate_node_count(edges.num_nodes)
-        validate_entry_count(edges.num_nodes * self.k)
-        config = copy.copy(self._config)
-        if config.entries_per_node is None:
-            config.entries_per_node = _choose_entries_per_node(edges.num_nodes)
-        stored = config.fit_basis(symmetrize_edges(edges))
-        order = stored.frequency.argsort(kind="stable")
-        index = order[stored.level[order] < stored.level.max(initial=0)][: self.k]
-        basis = WaveletBasis([build_factor_basis(stored)])
-        return F.pad(basis.wavelets(index), (0, self.k - len(index)))
+        size = edges.num_nodes
+        validate_node_count(size)
+        validate_entry_count(size * self.k)
+        config = self._build_config(self.entries_per_node or _choose_entry_count(size))
+        graph = symmetrize_edges(edges)
+        blocks, frequency, level, _ = config.fit_basis(graph)
+        if self.normalization == "sym":
+            frequency[np.delete(np.arange(size), graph.pairs[graph.weight != 0])] = 1
+        index = np.lexsort((-level, frequency))[1 : self.k + 1]
+        coefficients = np.zeros((size, self.k), np.float32)
+        coefficients[index, np.arange(len(index))] = 1
+        return ops.block_matmul(
+            blocks, torch.from_numpy(coefficients), dim=0, transpose=False
+        )
 
     def __repr__(self) -> str:
         # PyG detects a changed pre_transform only by its repr.
-        config = self._config
         return (
             f"{type(self).__name__}({self.k}, attr_name={self.attr_name!r}, "
-            f"normalization={config.normalization!r}, "
-            f"entries_per_node={config.entries_per_node}, weight={self.weight!r}, "
-            f"seed={config.options['seed']})"
+            f"normalization={self.normalization!r}, "
+            f"entries_per_node={self.entries_per_node}, weight={self.weight!r}, "
+            f"seed={self.seed})"
         )
 
 
-def _choose_entries_per_node(num_nodes: int) -> int:
+def _choose_entry_count(num_nodes: int) -> int:
+    """Return the default of ``entries_per_node``."""
     if num_nodes <= MAX_CORE_SIZE:  # the whole graph is then the diagonalized core
-        return num_nodes
+        return MAX_CORE_SIZE
     return 24 if num_nodes <= 10_000 else 16
 
 

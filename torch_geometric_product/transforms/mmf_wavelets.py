@@ -3,17 +3,20 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
 from torch_geometric_product._graph_io import Edges, WeightKey
+from torch_geometric_product._migrations.mmf import migrate_mmf_wavelets
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product.transforms._batch import add_graph_attributes
 from torch_geometric_product.wavelets import storage
 from torch_geometric_product.wavelets.fit import WaveletConfig, validate_node_count
 from torch_geometric_product.wavelets.laplacian import symmetrize_edges
 
 
-class MMFWavelets(BaseTransform):
+class MMFWavelets(Serializable, BaseTransform):
     r"""Fits a graph's MMF wavelets, and stores them in attributes named ``wavelet_*``.
 
     Read the basis, of one graph or of a batch, with :meth:`WaveletBasis.from_data`. Put
@@ -50,6 +53,9 @@ class MMFWavelets(BaseTransform):
         [1, 1, 2, 3]
     """
 
+    _derived_names = ("_config",)
+    _migrate_state = staticmethod(migrate_mmf_wavelets)
+
     def __init__(
         self,
         matrix: str | None = None,
@@ -60,9 +66,21 @@ class MMFWavelets(BaseTransform):
         dtype: torch.dtype = torch.float32,
         **options: Any,
     ) -> None:
+        self.matrix = matrix
+        self.normalization = normalization
+        self.entries_per_node = entries_per_node
         self.weight = weight
+        self.dtype = dtype
+        self.options = options
+        self._derive_attributes()
+
+    def _derive_attributes(self) -> None:
         self._config = WaveletConfig(
-            matrix, normalization, entries_per_node, dtype, options
+            matrix=self.matrix,
+            normalization=self.normalization,
+            entries_per_node=self.entries_per_node,
+            dtype=self.dtype,
+            options=self.options,
         )
 
     @torch.inference_mode(False)
@@ -71,12 +89,14 @@ class MMFWavelets(BaseTransform):
         key = storage.choose_stored_key(data, self.weight)
         del data.wavelet_key
 
-        def compute_attributes(edges: Edges, _: slice) -> dict[str, object]:
+        def compute_attributes(edges: Edges, _: slice) -> dict[str, Tensor | str]:
             validate_node_count(edges.num_nodes)
             graph = symmetrize_edges(edges)
-            stored = self._config.fit_basis(graph)
-            attributes = storage.build_attributes(edges, graph, stored)
-            return {**attributes, **({} if key is None else {"wavelet_key": key})}
+            wavelets = self._config.fit_basis(graph)
+            attributes = storage.build_attributes(edges, graph, wavelets)
+            if key is not None:
+                attributes["wavelet_key"] = key
+            return attributes
 
         return add_graph_attributes(data, edges, compute_attributes)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torch_geometric_product import ops
+from torch_geometric_product._migrations.mmf import Recipe  # noqa: F401 (for pickles)
 from torch_geometric_product._validation import (
     MAX_MMF_ROWS,
     validate_choice,

@@ -100,8 +100,8 @@ def read_attributes(data: Data) -> FactorBasis:
     if is_stale.any():
         prefix = f"graph {is_stale.argmax()} of " * (len(is_stale) > 1)
         raise ValueError(
-            f"the wavelet basis of {prefix}data is stale: the edges, the weights or the "
-            f"order of nodes have changed since it was fitted; {_HINT}"
+            f"the wavelet basis of {prefix}data is stale: the edges, the weights or "
+            f"the order of nodes have changed since it was fitted; {_HINT}"
         )
     checksums = entries.compute_checksums(bounds)
     if (checksums != expected[1]).any():
@@ -139,7 +139,8 @@ def _validate_data(data: object) -> None:
     if not isinstance(data, Data):
         raise TypeError(
             f"data must be a Data or a Batch of them, but is a {type(data).__name__}; "
-            "convert it with from_networkx or to_homogeneous"
+            "convert a matrix or a networkx graph with ProductGraph(graph).to_data(), "
+            "and a HeteroData with to_homogeneous()"
         )
 
 
