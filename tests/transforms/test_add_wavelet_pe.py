@@ -49,7 +49,9 @@ def test_encoding_equals_that_of_pyg(components, k):
     transform = AddLaplacianEigenvectorPE(k, "pe", is_undirected=True)
     expected = transform(data).pe
     actual = AddWaveletPE(k)(data).wavelet_pe
-    index, weight = get_laplacian(data.edge_index, data.edge_weight, "sym", None, len(actual))
+    index, weight = get_laplacian(
+        data.edge_index, data.edge_weight, "sym", None, len(actual)
+    )
     laplacian = to_dense_adj(index, edge_attr=weight)[0]
     eigenvalues = (expected * (laplacian @ expected)).sum(0)
     # Null vectors are unique only as a subspace, and all others up to their signs.
