@@ -43,25 +43,35 @@ class Windows:
 
     def __init__(self, flow):
         self.flow = flow
+        self.inputs = flow
         times = torch.arange(STEPS - 1, len(flow) - STEPS, device=flow.device)
         sizes = [round(0.6 * len(times)), round(0.2 * len(times))]
         self.training, self.validation, self.test = times.split(
             [*sizes, len(times) - sum(sizes)]
         )
         self.std, self.mean = torch.std_mean(flow[: sizes[0]])
-        self.offsets = torch.arange(1 - STEPS, 1 + STEPS, device=flow.device)
+        self.offsets = torch.arange(1, 1 + STEPS, device=flow.device)
+
+    def get_history(self, times):
+        return self.inputs[times[:, None] - STEPS + self.offsets]
 
     def compute_errors(self, model, times):
         """Return the absolute errors, which are 0 at zero targets, and the targets."""
-        history, target = self.flow[times[:, None] + self.offsets].chunk(2, 1)
-        forecast = model((history - self.mean) / self.std, times) * self.std + self.mean
+        x = (self.get_history(times) - self.mean) / self.std
+        target = self.flow[times[:, None] + self.offsets]
+        forecast = model(x, times) * self.std + self.mean
         return (forecast - target).abs() * (target > 0), target
+
+    def collect_errors(self, model, times):
+        """Return ``compute_errors`` of any number of windows, one batch at a time."""
+        batches = (self.compute_errors(model, t) for t in times.split(BATCH_SIZE))
+        return map(torch.cat, zip(*batches, strict=True))
 
     @torch.no_grad()
     def compute_metrics(self, model, times):
-        batches = (self.compute_errors(model, t) for t in times.split(BATCH_SIZE))
-        error, target = map(torch.cat, zip(*batches, strict=True))
-        error, target = error[target > 0].double(), target[target > 0]
+        error, target = self.collect_errors(model, times)
+        error = error[target > 0].double()
+        target = target[target > 0]
         return {
             "mae": error.mean().item(),
             "rmse": error.square().mean().sqrt().item(),
