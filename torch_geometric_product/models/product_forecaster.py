@@ -18,11 +18,14 @@ from torch_geometric_product._validation import (
     validate_integer,
     validate_signal,
 )
+from torch_geometric_product.models._forecaster_inputs import (
+    fill_forward,
+    validate_tensor,
+)
 from torch_geometric_product.nn import AnisotropicConv
 from torch_geometric_product.nn._base import check_dtype_and_device
 from torch_geometric_product.product import AdaptiveFactor, Factor, ProductGraph
 
-_DIMENSIONS = "batch", "steps", "nodes", "channels"
 _CHUNK_NUMEL = 2**20  # hidden values of the samples that run together on a CPU
 
 
@@ -230,7 +233,7 @@ class ProductForecaster(Module):
         is_observed = x.isnan().logical_not()
         if mask is not None:
             is_observed = is_observed & mask
-        x = _fill_forward(x, is_observed)
+        x = fill_forward(x, is_observed)
         is_missing = is_observed.logical_not().to(x.dtype)
 
         # From here on, nodes precede steps: h is [batch, nodes, patches × hidden].
@@ -282,7 +285,7 @@ class ProductForecaster(Module):
         covariates: Tensor | None,
     ) -> None:
         batch, steps, nodes = x.size(0), self.steps, self.num_nodes
-        _validate_tensor(x, "x", x.device, [batch], [steps], [nodes], [self.channels])
+        validate_tensor(x, "x", x.device, [batch], [steps], [nodes], [self.channels])
         check_dtype_and_device(x, self.head.weight)
         for name, value, option in (
             ("time", time, "calendar"),
@@ -294,20 +297,20 @@ class ProductForecaster(Module):
                     f"{'be passed' if value is None else 'be None'}"
                 )
         if time is not None:
-            _validate_tensor(time, "time", x.device, [batch])
+            validate_tensor(time, "time", x.device, [batch])
             if time.dtype not in (torch.int64, torch.int32):
                 raise TypeError(
                     f"time must hold step indices, but is {time.dtype}; use time.long()"
                 )
         if mask is not None:
             sizes = [batch, 1], [steps], [nodes, 1], [self.channels, 1]
-            _validate_tensor(mask, "mask", x.device, *sizes)
+            validate_tensor(mask, "mask", x.device, *sizes)
             if mask.dtype != torch.bool:
                 raise TypeError(f"mask must be torch.bool, but is {mask.dtype}")
         if covariates is not None:
             lengths = [steps + self.horizon, steps]
             sizes = [batch, 1], lengths, [nodes, 1], [self.covariate_channels]
-            _validate_tensor(covariates, "covariates", x.device, *sizes)
+            validate_tensor(covariates, "covariates", x.device, *sizes)
             if covariates.is_complex():
                 raise TypeError(f"covariates must be real, but is {covariates.dtype}")
 
@@ -351,32 +354,3 @@ class _Block(Module):
         for conv, graph in zip(self.convs, graphs, strict=True):
             h = h + conv(patches, graph).flatten(2)
         return h + self.mlp(h)
-
-
-def _fill_forward(x: Tensor, mask: Tensor) -> Tensor:
-    """Replace a missing value by the previous observed one, else the next, else 0."""
-    steps = torch.arange(x.size(1), device=x.device).view(-1, 1, 1)
-    first = steps.where(mask, x.size(1) - 1).amin(1, keepdim=True)
-    return x.where(mask, 0).gather(1, steps.where(mask, first).cummax(1).values)
-
-
-def _validate_tensor(
-    value: object, name: str, device: torch.device, *sizes: list[int]
-) -> None:
-    """Raise an error unless each dimension of ``value`` has one of its ``sizes``."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}")
-    if value.device != device or value.layout != torch.strided:
-        raise TypeError(
-            f"{name} must be a dense tensor on {device}, but is {value.layout} on "
-            f"{value.device}; convert it with to_dense() or to(x.device)"
-        )
-    if value.dim() != len(sizes) or not all(
-        any(actual == size for size in options)
-        for actual, options in zip(value.shape, sizes, strict=True)
-    ):
-        expected = ", ".join(" or ".join(map(str, options)) for options in sizes)
-        raise ValueError(
-            f"{name} must have shape [{expected}], but has {list(value.shape)}; the "
-            f"dimensions are {', '.join(_DIMENSIONS[: len(sizes)])}"
-        )
