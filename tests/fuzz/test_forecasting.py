@@ -172,6 +172,8 @@ FORECASTER_OPTIONS = {
     "horizon": 2,
     "channels": 1,
     "graph": Factor.cycle(3),
+    "quantiles": None,
+    "node_embeddings": True,
     "learned_rank": 2,
     "calendar": (4, 3),
     "season_rank": 2,
@@ -197,7 +199,7 @@ def test_forecaster_options(options):
             time=torch.arange(2) if model.calendar else None,
             covariates=torch.randn(*shape, count) if count else None,
         )
-        assert y.shape == (2, model.horizon, model.num_nodes, model.channels)
+        assert y.shape[:4] == (2, model.horizon, model.num_nodes, model.channels)
         assert y.isfinite().all()
 
 

@@ -1,16 +1,23 @@
 """ProductForecaster: what each input can reach, missing values, and training."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.oracles import assert_same_function, randomize_parameters
 from torch_geometric_product import Factor
 from torch_geometric_product.models import ProductForecaster, product_forecaster
 
-NODES, STEPS, HORIZON, CHANNELS = 7, 5, 3, 2
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+NODES = 7
+STEPS = 5
+HORIZON = 3
+CHANNELS = 2
+QUANTILES = 0.1, 0.5, 0.9
 ALL_OPTIONS = {
     "calendar": (4, 3),
     "covariate_channels": 3,
@@ -39,6 +46,7 @@ def sample_inputs(model):
     [
         {},
         ALL_OPTIONS,
+        {**ALL_OPTIONS, "node_embeddings": False},
         {**ALL_OPTIONS, "season_rank": 0, "patch_size": 1, "graph_degree": 3},
         {"calendar": [5], "learned_rank": 0, "time_degree": 0, "patch_size": 9},
     ],
@@ -139,6 +147,95 @@ def test_chunks_of_a_large_batch_give_the_same_function(monkeypatch):
     assert_same_function(model(*inputs), expected, [x, *model.parameters()])
 
 
+def test_parameters_and_operations_are_linear_in_steps():
+    costs = []
+    for steps in (96, 960):
+        model = ProductForecaster(NODES, steps, HORIZON, **ALL_OPTIONS)
+        x = torch.randn(1, steps, NODES, 1)
+        with FlopCounterMode(display=False) as counter:
+            model(x, torch.tensor([0]), covariates=x.expand(-1, -1, -1, 3))
+        parameter_count = sum(p.numel() for p in model.parameters())
+        costs.append(torch.tensor([parameter_count, counter.get_total_flops()]))
+    assert (costs[1] <= 10 * costs[0]).all()
+
+
+def test_long_history_of_format_2_loads_with_its_outputs():
+    stored = torch.load(FIXTURES / "long_forecaster_v2.pt")
+    state_dict = stored["state_dict"]
+    for _ in range(2):  # as stored, and as saved again
+        model = ProductForecaster(**stored["options"])
+        parameter_ids = list(map(id, model.parameters()))
+        model.load_state_dict(state_dict)
+        assert_close(model(**stored["inputs"]), stored["output"])
+        assert list(map(id, model.parameters())) == parameter_ids
+        state_dict = model.state_dict()
+
+
+def test_weights_without_node_embeddings_load_for_other_nodes():
+    """On two disjoint copies of the graph, each copy gets the original's forecast."""
+    adjacency = torch.rand(NODES, NODES).double()
+    options = {"calendar": (4, 3), "node_embeddings": False}
+    model = build_model(graph=adjacency, **options)
+    other = ProductForecaster(
+        2 * NODES,
+        STEPS,
+        HORIZON,
+        CHANNELS,
+        graph=torch.block_diag(adjacency, adjacency),
+        hidden_channels=4,
+        **options,
+    ).double()
+    other.load_state_dict(model.state_dict())
+    x, time = sample_inputs(model).values()
+    y = other(torch.cat([x, -x], 2), time)
+    assert_close(y, torch.cat([model(x, time), model(-x, time)], 2))
+
+
+def test_quantiles_never_cross():
+    model = build_model(quantiles=QUANTILES, **ALL_OPTIONS)
+    y = model(**sample_inputs(model))
+    assert y.shape == (2, HORIZON, NODES, CHANNELS, 3)
+    assert (y.diff() > 0).all()
+
+
+def test_model_learns_the_quantiles_of_noise():
+    model = ProductForecaster(50, 1, 1, quantiles=QUANTILES, node_embeddings=False)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    x = torch.zeros(32, 1, 50, 1)
+    for _ in range(120):
+        optimizer.zero_grad()
+        model.loss(model(x), torch.rand_like(x)).backward()
+        optimizer.step()
+    assert_close(model(x)[0, 0, 0, 0], torch.tensor(QUANTILES), atol=0.04, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("quantiles", "prediction", "expected"),
+    [
+        (None, [1.0, 7, 6], (1 + 3) / 2),
+        ((0.1, 0.75), [[1.0, 4], [0, 0], [6, 7]], (0.1 + 0.5 + 2.7 + 1) / 4),
+    ],
+)
+def test_loss_leaves_out_missing_targets(quantiles, prediction, expected):
+    model = build_model(quantiles=quantiles)
+    target = torch.tensor([2, math.nan, 3]).view(1, 3, 1, 1)
+    prediction = torch.tensor(prediction)[None, :, None, None].requires_grad_()
+    loss = model.loss(prediction, target)
+    assert loss.item() == pytest.approx(expected)
+    loss.backward()
+    assert prediction.grad.isfinite().all()
+    assert not prediction.grad[0, 1].any()
+    assert model.loss(prediction, target * math.nan) == 0
+    with pytest.raises(ValueError, match="prediction must have shape"):
+        model.loss(prediction, target[..., 0])
+
+
+@pytest.mark.parametrize("quantiles", [(), (0.9, 0.1), (0.5, 0.5), (10, 90), 0.5])
+def test_constructor_raises_on_invalid_quantiles(quantiles):
+    with pytest.raises((TypeError, ValueError), match="quantiles must"):
+        build_model(quantiles=quantiles)
+
+
 def test_model_learns_a_signal_that_moves_along_the_graph():
     """The target of each node is the white noise of its predecessor."""
 
@@ -171,6 +268,8 @@ def test_model_learns_a_signal_that_moves_along_the_graph():
         ("mask", torch.ones(STEPS, NODES).bool(), ValueError, "mask must have shape"),
         ("covariates", None, ValueError, "covariate_channels=3"),
         ("covariates", torch.zeros(2, 6, 1, 3), ValueError, "8 or 5"),
+        ("covariates", torch.full((1, 5, 1, 3), math.nan), ValueError, "holds NaN"),
+        ("covariates", torch.full((1, 5, 1, 3), math.inf), ValueError, "infinite"),
     ],
 )
 def test_forward_raises_on_invalid_input(name, value, error, message):

@@ -1,35 +1,117 @@
-"""Validates and prepares the inputs of ``ProductForecaster``."""
+"""Validates and prepares the arguments of ``ProductForecaster``."""
+
+import itertools
+from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
 
-_DIMENSIONS = "batch", "steps", "nodes", "channels"
+from torch_geometric_product._compat import (
+    assert_on_device,
+    is_func_transform_active,
+    is_tracing,
+)
+
+type Sizes = dict[str, list[int]]  # the name of each dimension, and its allowed sizes
 
 
-def fill_forward(x: Tensor, mask: Tensor) -> Tensor:
-    """Replace a missing value by the previous observed one, else the next, else 0."""
-    steps = torch.arange(x.size(1), device=x.device).view(-1, 1, 1)
-    first = steps.where(mask, x.size(1) - 1).amin(1, keepdim=True)
-    return x.where(mask, 0).gather(1, steps.where(mask, first).cummax(1).values)
+def fill_forward(x: Tensor, is_observed: Tensor) -> Tensor:
+    """Replace a missing value by the previous observed one, else the next, else 0.
+
+    Time is dimension 1. ``cummax`` of the indices would do, but ONNX lacks it.
+    """
+    count = is_observed.cumsum(1)
+    # Row k of the table is the k-th observed value, and row 0 receives the others.
+    table = torch.zeros_like(torch.cat([x[:, :1], x], 1))
+    table = table.scatter(1, count.where(is_observed, 0), x.where(is_observed, 0))
+    return table.gather(1, count.clamp(min=1))
+
+
+def validate_quantiles(quantiles: Sequence[float] | None) -> tuple[float, ...] | None:
+    if quantiles is None:
+        return None
+    is_numeric = isinstance(quantiles, Sequence) and all(
+        isinstance(level, Real) for level in quantiles
+    )
+    if not is_numeric:
+        raise TypeError(
+            f"quantiles must be a list or a tuple of numbers, but is {quantiles!r}"
+        )
+    pairs = itertools.pairwise([0, *quantiles, 1])
+    if not quantiles or not all(lower < upper for lower, upper in pairs):
+        raise ValueError(
+            "quantiles must increase and lie strictly between 0 and 1, such as "
+            f"(0.1, 0.5, 0.9), but is {quantiles!r}"
+        )
+    return tuple(map(float, quantiles))
+
+
+def validate_time(time: Tensor, x: Tensor) -> None:
+    validate_tensor(time, "time", {"batch": [x.size(0)]}, device=x.device)
+    if time.dtype not in (torch.int64, torch.int32):
+        raise TypeError(
+            f"time must hold step indices, but is {time.dtype}; use time.long()"
+        )
+
+
+def validate_mask(mask: Tensor, x: Tensor) -> None:
+    batch_size, steps, num_nodes, channels = x.shape
+    sizes = {
+        "batch": [batch_size, 1],
+        "steps": [steps],
+        "nodes": [num_nodes, 1],
+        "channels": [channels, 1],
+    }
+    validate_tensor(mask, "mask", sizes, device=x.device)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask must be torch.bool, but is {mask.dtype}")
+
+
+def validate_covariates(
+    covariates: Tensor, x: Tensor, *, horizon: int, channels: int
+) -> None:
+    batch_size, steps, num_nodes, _ = x.shape
+    sizes = {
+        "batch": [batch_size, 1],
+        "steps": [steps + horizon, steps],
+        "nodes": [num_nodes, 1],
+        "channels": [channels],
+    }
+    validate_tensor(covariates, "covariates", sizes, device=x.device)
+    if covariates.is_complex():
+        raise TypeError(f"covariates must be real, but is {covariates.dtype}")
+    if is_func_transform_active() or covariates.is_meta:  # the values are unreadable
+        return
+    is_finite = covariates.to(x.dtype).isfinite().all()
+    message = (
+        "covariates holds NaN or infinite values; replace them with 0, and add a "
+        "channel that flags them"
+    )
+    if is_tracing():
+        assert_on_device(is_finite, message)
+    elif not is_finite:
+        raise ValueError(message)
 
 
 def validate_tensor(
-    value: object, name: str, device: torch.device, *sizes: list[int]
+    value: object, name: str, sizes: Sizes, *, device: torch.device | None = None
 ) -> None:
     """Raise an error unless each dimension of ``value`` has one of its ``sizes``."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}")
+    device = device or value.device
     if value.device != device or value.layout != torch.strided:
         raise TypeError(
             f"{name} must be a dense tensor on {device}, but is {value.layout} on "
-            f"{value.device}; convert it with to_dense() or to(x.device)"
+            f"{value.device}; convert it with to_dense() or to()"
         )
     if value.dim() != len(sizes) or not all(
         any(actual == size for size in options)
-        for actual, options in zip(value.shape, sizes, strict=True)
+        for actual, options in zip(value.shape, sizes.values(), strict=True)
     ):
-        expected = ", ".join(" or ".join(map(str, options)) for options in sizes)
+        expected = (" or ".join(map(str, options)) for options in sizes.values())
         raise ValueError(
-            f"{name} must have shape [{expected}], but has {list(value.shape)}; the "
-            f"dimensions are {', '.join(_DIMENSIONS[: len(sizes)])}"
+            f"{name} must have shape [{', '.join(expected)}], but has "
+            f"{list(value.shape)}; the dimensions are {', '.join(sizes)}"
         )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +11,12 @@ from torch.nn import Dropout, Embedding, Linear, Module, ModuleList, ReLU, Seque
 
 from torch_geometric_product._compat import is_tracing
 from torch_geometric_product._graph_io import Graph
+from torch_geometric_product._migrations.models import (
+    migrate_forecaster,
+    widen_forecaster,
+)
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import (
-    MAX_CHANNELS,
-    MAX_DEPTH,
     MAX_PARAMETERS,
     MAX_TERMS,
     validate_integer,
@@ -20,22 +24,29 @@ from torch_geometric_product._validation import (
 )
 from torch_geometric_product.models._forecaster_inputs import (
     fill_forward,
+    validate_covariates,
+    validate_mask,
+    validate_quantiles,
     validate_tensor,
+    validate_time,
 )
 from torch_geometric_product.nn import AnisotropicConv
 from torch_geometric_product.nn._base import check_dtype_and_device
 from torch_geometric_product.product import AdaptiveFactor, Factor, ProductGraph
 
 _CHUNK_NUMEL = 2**20  # hidden values of the samples that run together on a CPU
+_BOTTLENECK_PATCHES = 8  # the dense layers stop widening here, to stay linear in steps
+_MAX_LAYERS = 1_000
 
 
-class ProductForecaster(Module):
+class ProductForecaster(Serializable, Module):
     r"""Predicts the next ``horizon`` steps of each node from the last ``steps``.
 
     The history is divided into patches of consecutive steps. Each residual block
     filters the patches on ``graph`` × time and on a learned graph, and then applies an
     MLP to each node. The output is the predicted change plus the last observed value.
-    Time and memory are linear in the number of nodes and edges. Standardize the input.
+    Parameters, time and memory are linear in the numbers of nodes, edges and steps.
+    Standardize the input.
 
     Args:
         num_nodes: The number of nodes.
@@ -45,6 +56,10 @@ class ProductForecaster(Module):
         graph: The known edges between the nodes, such as roads: a
             :class:`~torch_geometric_product.Factor`, a ``Data``, a networkx graph or an
             adjacency matrix.
+        quantiles: Increasing levels such as ``(0.1, 0.5, 0.9)``. The forecast gets a
+            last dimension with one value for each, and these never cross.
+        node_embeddings: If ``False``, no parameter belongs to a node, so the weights
+            load for other nodes. This omits the learned graph and the seasonal profile.
         learned_rank: The rank of the learned graph, or 0 for none.
         calendar: The sizes of nested cycles, each of which gets an embedding. For
             five-minute steps, ``(288, 7)`` is the time of day and the day of the week.
@@ -64,6 +79,8 @@ class ProductForecaster(Module):
         torch.Size([8, 6, 20, 1])
     """
 
+    _migrate_state = staticmethod(migrate_forecaster)
+
     def __init__(
         self,
         num_nodes: int,
@@ -72,6 +89,8 @@ class ProductForecaster(Module):
         channels: int = 1,
         *,
         graph: Factor | Graph | None = None,
+        quantiles: Sequence[float] | None = None,
+        node_embeddings: bool = True,
         learned_rank: int = 16,
         calendar: Sequence[int] = (),
         season_rank: int = 16,
@@ -85,7 +104,7 @@ class ProductForecaster(Module):
     ) -> None:
         super().__init__()
         self.num_nodes = validate_integer(num_nodes, "num_nodes", 1)
-        self.steps = validate_integer(steps, "steps", 1, MAX_CHANNELS)
+        self.steps = validate_integer(steps, "steps", 1)
         self.horizon = validate_integer(horizon, "horizon", 1)
         self.channels = validate_integer(channels, "channels", 1)
         self.covariate_channels = validate_integer(
@@ -97,75 +116,85 @@ class ProductForecaster(Module):
                 f"calendar must be a sequence of sizes, but is {calendar!r}"
             )
         self.calendar = tuple(validate_integer(n, "calendar", 1) for n in calendar)
+        self.quantiles = validate_quantiles(quantiles)
         hidden_channels = validate_integer(hidden_channels, "hidden_channels", 1)
         learned_rank = validate_integer(learned_rank, "learned_rank")
-        season_rank = validate_integer(season_rank, "season_rank") * bool(calendar)
-        num_layers = validate_integer(num_layers, "num_layers", 1, MAX_DEPTH)
-        degree = [validate_integer(time_degree, "time_degree", 0, MAX_TERMS - 1)]
+        season_rank = validate_integer(season_rank, "season_rank")
+        num_layers = validate_integer(num_layers, "num_layers", 1, _MAX_LAYERS)
         graph_degree = validate_integer(graph_degree, "graph_degree", 0, MAX_TERMS - 1)
+        time_degree = validate_integer(time_degree, "time_degree", 0, MAX_TERMS - 1)
         if not isinstance(dropout, int | float) or not 0 <= dropout <= 1:
             raise ValueError(f"dropout must be from 0 to 1, but is {dropout!r}")
-        self.has_season = season_rank > 0
+        self.has_season = bool(season_rank and calendar and node_embeddings)
+
         num_patches = -(-self.steps // self.patch_size)
         width = num_patches * hidden_channels
+        bottleneck = min(num_patches, _BOTTLENECK_PATCHES) * hidden_channels
         known_channels = self.has_season * self.channels + self.covariate_channels
-        self._validate_sizes(width, known_channels, learned_rank, season_rank)
+        known_size = (self.steps + self.horizon) * known_channels
+        # A patch holds its values, and a flag for each that is missing.
+        patch_numel = 2 * self.patch_size * self.channels
+        output_count = len(self.quantiles or [0.5]) + self.has_season
+        head_size = output_count * self.horizon * self.channels
+        season_rows = max(math.prod(self.calendar), self.num_nodes * self.channels)
+        _validate_parameter_sizes(
+            {
+                "steps or hidden_channels": 2 * bottleneck * width,
+                "patch_size or channels": patch_numel * hidden_channels,
+                "horizon or channels": head_size * width,
+                "steps, horizon or covariate_channels": known_size * bottleneck,
+                "num_nodes, steps or learned_rank": self.num_nodes
+                * max(width, learned_rank),
+                "calendar or hidden_channels": max(self.calendar, default=0) * width,
+                "calendar or season_rank": self.has_season * season_rows * season_rank,
+            }
+        )
 
         time = Factor.path(num_patches, directed=True)
         self.graphs = ModuleList([ProductGraph(time=time)])
+        filters = [([time_degree], "rw")]
         if graph is not None:
-            degree.insert(0, graph_degree)
-            self.graphs[0] = product = ProductGraph(nodes=graph, time=time)
-            product._validate_fixed_shape("ProductForecaster")
-            if product.shape[0] != num_nodes:
-                raise ValueError(
-                    f"graph has {product.shape[0]} nodes, but num_nodes is "
-                    f"{num_nodes}; give the graph its num_nodes, if some are isolated"
-                )
-        filters = [(degree, "rw")]
-        if learned_rank:
-            learned = AdaptiveFactor(num_nodes, learned_rank, low_rank=True)
+            self.graphs[0] = self._build_product(graph, time)
+            filters[0] = [graph_degree, time_degree], "rw"
+        if learned_rank and node_embeddings:
+            learned = AdaptiveFactor(self.num_nodes, learned_rank, low_rank=True)
             self.graphs.append(ProductGraph(nodes=learned, time=time))
             filters.append(([1, 0], "adjacency"))
         self.blocks = ModuleList(
-            _Block(filters, hidden_channels, width, dropout) for _ in range(num_layers)
+            _Block(
+                filters,
+                channels=hidden_channels,
+                width=width,
+                mlp_width=2 * bottleneck,
+                dropout=dropout,
+            )
+            for _ in range(num_layers)
         )
 
-        # A patch holds its values, and a flag for each that is missing.
-        self.embed_patch = Linear(2 * patch_size * channels, hidden_channels)
-        self.node_embedding = Embedding(num_nodes, width)
-        self.calendar_embeddings = ModuleList(Embedding(n, width) for n in calendar)
+        self.embed_patch = Linear(patch_numel, hidden_channels)
+        self.node_embedding: Embedding | None = None
+        if node_embeddings:
+            self.node_embedding = Embedding(self.num_nodes, width)
+        self.calendar_embeddings = ModuleList(
+            Embedding(size, width) for size in self.calendar
+        )
         if self.has_season:
-            self.season_steps = Embedding(math.prod(calendar), season_rank)
-            self.season_nodes = Embedding(num_nodes * channels, season_rank)
-        if known_channels:
-            self.embed_known = Linear((steps + horizon) * known_channels, width, False)
-        self.head = Linear(width, (1 + self.has_season) * horizon * channels)
+            self.season_steps = Embedding(math.prod(self.calendar), season_rank)
+            self.season_nodes = Embedding(self.num_nodes * self.channels, season_rank)
+        if known_size:
+            self.embed_known = Linear(known_size, bottleneck, bias=False)
+        self.head = Linear(width, head_size)
         self.reset_parameters()
 
-    def _validate_sizes(
-        self, width: int, known_channels: int, learned_rank: int, season_rank: int
-    ) -> None:
-        """Reject options that make a parameter too large, before any is allocated."""
-        nodes, channels = self.num_nodes, self.channels
-        window = self.steps + self.horizon
-        sizes = {
-            "steps or hidden_channels": 2 * width**2,
-            "patch_size or channels": 2 * self.patch_size * channels * width,
-            "horizon or channels": 2 * self.horizon * channels * width,
-            "horizon or covariate_channels": window * known_channels * width,
-            "num_nodes or hidden_channels": nodes * width,
-            "num_nodes or learned_rank": nodes * learned_rank,
-            "num_nodes or season_rank": nodes * channels * season_rank,
-            "calendar or hidden_channels": max(self.calendar, default=0) * width,
-            "calendar or season_rank": math.prod(self.calendar) * season_rank,
-        }
-        for options, size in sizes.items():
-            if size > MAX_PARAMETERS:
-                raise ValueError(
-                    f"a parameter of the model needs {size:,} values, above the limit "
-                    f"of {MAX_PARAMETERS:,}; lower {options}"
-                )
+    def _build_product(self, graph: Factor | Graph, time: Factor) -> ProductGraph:
+        product = ProductGraph(nodes=graph, time=time)
+        product._validate_fixed_shape("ProductForecaster")
+        if product.shape[0] != self.num_nodes:
+            raise ValueError(
+                f"graph has {product.shape[0]} nodes, but num_nodes is "
+                f"{self.num_nodes}; give the graph its num_nodes, if some are isolated"
+            )
+        return product
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -189,28 +218,56 @@ class ProductForecaster(Module):
         mask: Tensor | None = None,
         covariates: Tensor | None = None,
     ) -> Tensor:
-        """Return the forecast ``[batch, horizon, nodes, channels]``.
+        """Return the forecast ``[batch, horizon, nodes, channels(, quantiles)]``.
 
         Args:
-            x: The history, ``[batch, steps, nodes, channels]``.
+            x: The history, ``[batch, steps, nodes, channels]``. NaN is a missing value.
             time: With a ``calendar``, the index of each sample's last history step,
                 ``[batch]``. Step 0 starts the shortest cycle, for example at midnight.
-            mask: ``True`` where x is observed. The other values of x may be NaN.
+            mask: ``False`` marks further values of x as missing.
             covariates: ``[batch, steps + horizon, nodes, covariate_channels]``, or only
                 the first ``steps`` of these if the future values are unknown. It and
-                ``mask`` may have size 1 for the batch or the nodes.
+                ``mask`` may have size 1 for the batch or the nodes. It must be finite.
         """
         x = validate_signal(x)
-        self._validate_inputs(x, time, mask, covariates)
+        self._validate_inputs(x, time=time, mask=mask, covariates=covariates)
+        is_observed = x.isnan().logical_not()
+        if mask is not None:
+            is_observed = is_observed & mask
+        inputs = x, is_observed, time, covariates
         chunk_size = self._get_chunk_size(x)
         if chunk_size is None:
-            return self._forecast(x, time, mask, covariates)
-        inputs, chunk_count = (x, time, mask, covariates), -(-len(x) // chunk_size)
-        chunks = [
-            [z] * chunk_count if z is None or len(z) == 1 else z.split(chunk_size)
-            for z in inputs
-        ]
-        return torch.cat(list(map(self._forecast, *chunks, strict=True)))
+            return self._forecast(*inputs)
+        forecasts = []
+        for start in range(0, len(x), chunk_size):
+            rows = slice(start, start + chunk_size)
+            forecasts.append(self._forecast(*(_select_rows(z, rows) for z in inputs)))
+        return torch.cat(forecasts)
+
+    def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Return the MAE, or with ``quantiles`` the mean pinball loss.
+
+        Targets that are NaN are left out. If all are, the loss is 0.
+
+        Args:
+            prediction: The output of :meth:`forward`, on the scale of ``target``.
+            target: ``[batch, horizon, nodes, channels]``.
+        """
+        target = validate_signal(target, "target")
+        sizes = {f"target.size({i})": [size] for i, size in enumerate(target.shape)}
+        if self.quantiles:
+            sizes["quantiles"] = [len(self.quantiles)]
+            target = target.unsqueeze(-1)
+        validate_tensor(prediction, "prediction", sizes, device=target.device)
+        is_observed = target.isnan().logical_not().expand_as(prediction)
+        error = (target - prediction).where(is_observed, 0)
+        error = error.to(torch.promote_types(error.dtype, torch.float32))
+        if self.quantiles:
+            levels = error.new_tensor(self.quantiles)
+            losses = torch.maximum(levels * error, (levels - 1) * error)
+        else:
+            losses = error.abs()
+        return losses.sum() / is_observed.sum().clamp(min=1)
 
     def _get_chunk_size(self, x: Tensor) -> int | None:
         """Return how many samples to run at a time, or ``None`` for all.
@@ -226,41 +283,51 @@ class ProductForecaster(Module):
     def _forecast(
         self,
         x: Tensor,
+        is_observed: Tensor,
         time: Tensor | None,
-        mask: Tensor | None,
         covariates: Tensor | None,
     ) -> Tensor:
-        is_observed = x.isnan().logical_not()
-        if mask is not None:
-            is_observed = is_observed & mask
         x = fill_forward(x, is_observed)
-        is_missing = is_observed.logical_not().to(x.dtype)
-
         # From here on, nodes precede steps: h is [batch, nodes, patches × hidden].
-        features = torch.cat([x, is_missing], -1).transpose(1, 2)
-        features = F.pad(features, (0, 0, -self.steps % self.patch_size, 0))
-        patches = features.unflatten(2, (-1, self.patch_size)).flatten(3)
-        h = self.embed_patch(patches).flatten(2) + self.node_embedding.weight
+        h = self._embed_history(x, is_observed)
         known = []  # each is [batch, nodes, steps + horizon, *]
         if time is not None:
             h = h + self._embed_calendar(time)[:, None]
-            known += [self._compute_season(time)] if self.has_season else []
+            if self.has_season:
+                season = self._compute_season(time)
+                known.append(season)
         if covariates is not None:
             padding = (0, 0, 0, self.steps + self.horizon - covariates.size(1))
             by_node = F.pad(covariates.to(x.dtype).transpose(1, 2), padding)
             known.append(by_node.expand(x.size(0), self.num_nodes, -1, -1))
         if known:
-            h = h + self.embed_known(torch.cat(known, -1).flatten(2))
+            embedding = self.embed_known(torch.cat(known, -1).flatten(2))
+            h = h + F.pad(embedding, (h.size(-1) - embedding.size(-1), 0))
 
         for block in self.blocks:
             h = block(h, self.graphs)
 
-        change = self.head(h).unflatten(-1, (-1, self.channels))
-        if self.has_season:  # the head scales the profile's own change
-            change, gain = change.chunk(2, 2)
-            season = known[0][:, :, self.steps - 1 :]
-            change = change + (1 + gain) * (season[:, :, 1:] - season[:, :, :1])
-        return x[:, -1:] + change.transpose(1, 2)
+        # [batch, nodes, quantiles, horizon, channels]
+        change = self.head(h).unflatten(-1, (-1, self.horizon, self.channels))
+        if self.has_season:  # the head's last output scales the profile's own change
+            future = season[:, :, None, self.steps - 1 :]
+            season_change = future[..., 1:, :] - future[..., :1, :]
+            change = change[:, :, :-1] + (1 + change[:, :, -1:]) * season_change
+        forecast = x[:, -1:, ..., None] + change.permute(0, 3, 1, 4, 2)
+        if self.quantiles:
+            return forecast.sort(-1).values
+        return forecast.squeeze(-1)
+
+    def _embed_history(self, x: Tensor, is_observed: Tensor) -> Tensor:
+        """Return the embedding of each node's patches, ``[batch, nodes, width]``."""
+        is_missing = is_observed.logical_not().to(x.dtype)
+        features = torch.cat([x, is_missing], -1).transpose(1, 2)
+        features = F.pad(features, (0, 0, -self.steps % self.patch_size, 0))
+        patches = features.unflatten(2, (-1, self.patch_size)).flatten(3)
+        h = self.embed_patch(patches).flatten(2)
+        if self.node_embedding is not None:
+            h = h + self.node_embedding.weight
+        return h
 
     def _embed_calendar(self, time: Tensor) -> Tensor:
         """Return the sum of the embeddings of each cycle's position."""
@@ -280,39 +347,47 @@ class ProductForecaster(Module):
     def _validate_inputs(
         self,
         x: Tensor,
+        *,
         time: Tensor | None,
         mask: Tensor | None,
         covariates: Tensor | None,
     ) -> None:
-        batch, steps, nodes = x.size(0), self.steps, self.num_nodes
-        validate_tensor(x, "x", x.device, [batch], [steps], [nodes], [self.channels])
+        sizes = {
+            "batch": [x.size(0)],
+            "steps": [self.steps],
+            "nodes": [self.num_nodes],
+            "channels": [self.channels],
+        }
+        validate_tensor(x, "x", sizes)
         check_dtype_and_device(x, self.head.weight)
-        for name, value, option in (
-            ("time", time, "calendar"),
-            ("covariates", covariates, "covariate_channels"),
-        ):
-            if (value is None) == bool(getattr(self, option)):
-                raise ValueError(
-                    f"the model has {option}={getattr(self, option)}, so {name} must "
-                    f"{'be passed' if value is None else 'be None'}"
-                )
+        self._validate_presence(time, "time", option="calendar")
+        self._validate_presence(covariates, "covariates", option="covariate_channels")
         if time is not None:
-            validate_tensor(time, "time", x.device, [batch])
-            if time.dtype not in (torch.int64, torch.int32):
-                raise TypeError(
-                    f"time must hold step indices, but is {time.dtype}; use time.long()"
-                )
+            validate_time(time, x)
         if mask is not None:
-            sizes = [batch, 1], [steps], [nodes, 1], [self.channels, 1]
-            validate_tensor(mask, "mask", x.device, *sizes)
-            if mask.dtype != torch.bool:
-                raise TypeError(f"mask must be torch.bool, but is {mask.dtype}")
+            validate_mask(mask, x)
         if covariates is not None:
-            lengths = [steps + self.horizon, steps]
-            sizes = [batch, 1], lengths, [nodes, 1], [self.covariate_channels]
-            validate_tensor(covariates, "covariates", x.device, *sizes)
-            if covariates.is_complex():
-                raise TypeError(f"covariates must be real, but is {covariates.dtype}")
+            validate_covariates(
+                covariates, x, horizon=self.horizon, channels=self.covariate_channels
+            )
+
+    def _validate_presence(self, value: object, name: str, option: str) -> None:
+        """Raise an error unless an input is passed exactly if its ``option`` is set."""
+        setting = getattr(self, option)
+        if setting and value is None:
+            raise ValueError(
+                f"the model has {option}={setting}, so {name} must be passed"
+            )
+        if not setting and value is not None:
+            raise ValueError(
+                f"the model has {option}={setting}, so {name} must be None"
+            )
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any
+    ) -> None:
+        widen_forecaster(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __repr__(self) -> str:
         return (
@@ -327,8 +402,10 @@ class _Block(Module):
     def __init__(
         self,
         filters: Sequence[tuple[list[int], str]],
+        *,
         channels: int,
         width: int,
+        mlp_width: int,
         dropout: float,
     ) -> None:
         super().__init__()
@@ -346,7 +423,7 @@ class _Block(Module):
             for degree, normalization in filters
         )
         self.mlp = Sequential(
-            Linear(width, 2 * width), ReLU(), Dropout(dropout), Linear(2 * width, width)
+            Linear(width, mlp_width), ReLU(), Dropout(dropout), Linear(mlp_width, width)
         )
 
     def forward(self, h: Tensor, graphs: ModuleList) -> Tensor:
@@ -354,3 +431,20 @@ class _Block(Module):
         for conv, graph in zip(self.convs, graphs, strict=True):
             h = h + conv(patches, graph).flatten(2)
         return h + self.mlp(h)
+
+
+def _select_rows(tensor: Any, rows: slice) -> Any:
+    """Return these samples of an input, which may be ``None`` or shared by all."""
+    if tensor is None or len(tensor) == 1:
+        return tensor
+    return tensor[rows]
+
+
+def _validate_parameter_sizes(sizes: dict[str, int]) -> None:
+    """Reject the options that make a parameter too large, before it is allocated."""
+    for options, size in sizes.items():
+        if size > MAX_PARAMETERS:
+            raise ValueError(
+                f"a parameter of the model needs {size:,} values, above the limit of "
+                f"{MAX_PARAMETERS:,}; lower {options}"
+            )
