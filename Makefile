@@ -1,7 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-cuda test-mps lint docs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,11 @@ test: .venv/installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/fuzz
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/checked-kernels \
 		$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/fuzz
+	$(MAKE) --jobs 2 --output-sync test-cuda test-mps
+
+# A simulated device patches torch until the process exits, so each gets its own.
+test-cuda test-mps: test-%: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --simulate-device $* tests
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """What PyG users expect of a layer."""
 
+import copy
+
 import pytest
 import torch
 import torch_geometric
@@ -13,8 +15,16 @@ from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 from torch_geometric.utils import k_hop_subgraph
 
+from tests.networks import (
+    ALL_MODELS,
+    MODELS,
+    NODES,
+    assert_same_values,
+    build_model,
+    sample_product,
+    sample_signal,
+)
 from tests.networks import CHANNELS as C
-from tests.networks import MODELS, NODES, build_model, sample_product, sample_signal
 from tests.oracles import assert_same_function, call_on_edges, randomize_parameters
 from torch_geometric_product import Factor, ProductGraph
 from torch_geometric_product.nn import AnisotropicConv, ProductConv, WaveletConv
@@ -43,7 +53,8 @@ def data():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_sequential_on_a_shared_graph(name):
-    model, x = build_model(name), sample_signal(2)
+    model = build_model(name)
+    x = sample_signal(2)
     steps = [(model.conv, "x, edge_index -> x"), torch.nn.Tanh()]
     assert_close(
         pyg.Sequential("x, edge_index", steps)(x, model.graph), model(x).tanh()
@@ -76,11 +87,9 @@ def test_a_basic_gnn_subclass_on_a_shared_graph(name, make):
         def init_conv(self, in_channels, out_channels, **_):
             return make(in_channels, out_channels)
 
-    model, graph, x = (
-        Network(C, 5, 2, 3).double(),
-        build_model(name).graph,
-        sample_signal(2),
-    )
+    model = Network(C, 5, 2, 3).double()
+    graph = build_model(name).graph
+    x = sample_signal(2)
     first, second = model.convs
     assert_close(model(x, graph), second(first(x, graph).relu(), graph))
     before = [
@@ -88,6 +97,47 @@ def test_a_basic_gnn_subclass_on_a_shared_graph(name, make):
     ]
     model.reset_parameters()
     assert not any(map(torch.equal, before, model.parameters(), strict=True))
+
+
+class SquareBlock(torch.nn.Module):
+    """Gives a model an output of the shape of its input, as GroupAddRev requires."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        output_size = model(sample_signal(1)).numel()
+        self.projection = torch.nn.Linear(output_size, NODES * C).double()
+
+    def forward(self, x, _):
+        return self.projection(self.model(x).tanh().flatten()).view_as(x)
+
+
+@pytest.mark.parametrize("name", ALL_MODELS)
+def test_trains_inside_group_add_rev(name):
+    """GroupAddRev frees the storage of its input, and recomputes it from the output."""
+    blocks = torch.nn.ModuleList(SquareBlock(build_model(name)) for _ in range(2))
+    reference = pyg.GroupAddRev(copy.deepcopy(blocks), disable=True)
+    model = pyg.GroupAddRev(blocks)
+    x = torch.randn(NODES, 2 * C, dtype=torch.float64, requires_grad=True)
+    for module in (model, reference):
+        module(x.clone(), None).square().mean().backward()
+    assert_same_values(
+        [parameter.grad for parameter in model.parameters()],
+        [parameter.grad for parameter in reference.parameters()],
+    )
+
+
+@pytest.mark.parametrize("name", ALL_MODELS)
+def test_every_storage_remains_resizable(name):
+    """``Tensor.numpy()`` prevents that for good, which breaks GroupAddRev and FSDP2."""
+    model = build_model(name)
+    x = sample_signal(2).requires_grad_()
+    tensors = [x, *model.parameters()]
+    y = model(x)
+    grad_output = torch.randn_like(y)
+    gradients = torch.autograd.grad(y, tensors, grad_output)
+    for tensor in [y, grad_output, *tensors, *gradients]:
+        assert tensor.untyped_storage().resizable()
 
 
 def test_edge_masks_act_as_on_pygs_own_convs(data):
@@ -101,7 +151,8 @@ def test_edge_masks_act_as_on_pygs_own_convs(data):
     expected = 0
     for axis, inner in enumerate(convs):
         own = torch.ne(*data.node_coord[:, axis][data.edge_index])
-        index, weights = data.edge_index[:, own], [data.edge_weight[own]] * axis
+        index = data.edge_index[:, own]
+        weights = [data.edge_weight[own]] * axis
         set_masks(inner, mask[own], index)
         expected = expected + inner(data.x, index, *weights)
     assert_same_function(y, expected, [mask])
@@ -126,7 +177,8 @@ def test_an_edge_mask_scales_the_anisotropic_messages(data):
 
 def test_gnn_explainer_marks_only_edges_that_reach_the_node(conv):
     data = ProductGraph.grid(9, 3, directed=True).to_data()
-    model, x = conv.float(), torch.randn(data.num_nodes, C)
+    model = conv.float()
+    x = torch.randn(data.num_nodes, C)
     before = call_on_edges(model, x, data)
     explainer = Explainer(
         model,
@@ -180,9 +232,11 @@ def test_a_sparse_tensor_as_adj_t_and_as_a_factor(conv):
         size = (graph.num_nodes,) * 2
         return sparse.from_edge_index(graph.edge_index, graph.edge_weight, size)
 
-    graph, x = sample_product(), sample_signal(2)
+    graph = sample_product()
+    x = sample_signal(2)
     first, second = map(matrix, graph.factors)
-    expected, data = conv(x, graph), graph.to_data()
+    expected = conv(x, graph)
+    data = graph.to_data()
     assert_close(conv(x, ProductGraph(first, Factor.from_adj_t(second.t()))), expected)
     assert_close(conv(x, matrix(data).t(), node_coord=data.node_coord), expected)
 
@@ -197,8 +251,11 @@ def test_results_do_not_depend_on_the_extensions(conv, data, monkeypatch):
 
 def test_an_edge_mask_scales_the_self_loops_of_an_adjacency():
     conv = AnisotropicConv(C, C, 1, 1, normalization="adjacency")
-    index, coord = torch.tensor([[0, 1, 1], [1, 0, 1]]), torch.arange(2)[:, None]
-    x, weight, mask = torch.randn(2, C), torch.rand(3), torch.randn(3)
+    index = torch.tensor([[0, 1, 1], [1, 0, 1]])
+    coord = torch.arange(2)[:, None]
+    x = torch.randn(2, C)
+    weight = torch.rand(3)
+    mask = torch.randn(3)
     expected = conv(x, index, weight * mask.sigmoid(), coord)
     set_masks(conv, mask, index)
     assert_close(conv(x, index, weight, coord), expected)
