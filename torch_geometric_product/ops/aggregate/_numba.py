@@ -1,0 +1,173 @@
+"""Divides an aggregation into tasks, and runs the numba kernel."""
+
+import math
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
+from torch_geometric_product.ops.aggregate._kernels import (
+    BLOCK,
+    LANES,
+    Columns,
+    Problem,
+    Tiles,
+    run_tiles,
+)
+from torch_geometric_product.ops.aggregate.aggregation import Aggregation, Operands
+from torch_geometric_product.ops.matrix import CSRPattern
+
+_SIGNS = {"sum": 0, "max": 1, "min": -1}
+
+
+def run_aggregation(
+    aggregation: Aggregation,
+    operands: Operands,
+    pattern: CSRPattern,
+    y_grad: Tensor | None,
+    needs_edge_grad: bool,
+) -> list[Tensor]:
+    """Return the output, or the gradients of ``x``, ``edge_attr`` and ``scale``."""
+    _check_shapes(aggregation, operands, pattern)
+    aggregation = _split_channels(aggregation)
+    problem = _describe_problem(aggregation, operands, pattern)
+    dtype = np.result_type(problem.keep_scale)
+    x, edge, scale = (_to_signal(tensor, dtype) for tensor in operands[:3])
+    absent = _to_signal(None, dtype)
+    if y_grad is None:
+        y = _allocate((*x.shape[:3], problem.heads * aggregation.value_channels), dtype)
+        outputs = absent, y
+        learned = absent, absent
+    else:
+        outputs = _allocate(x.shape, dtype), absent
+        learned = edge if needs_edge_grad else absent, scale
+    inputs = x, _to_signal(y_grad, dtype), edge, scale
+
+    lane_count = x.shape[0] * x.shape[2] * problem.heads
+    tile_count = math.ceil(lane_count / LANES)
+    work = 4 * tile_count * aggregation.value_channels * (x.shape[1] + problem.col.size)
+    task_count = min(count_tasks(work), torch.get_num_threads(), max(tile_count, 1))
+    period = math.lcm(problem.heads, LANES)  # lanes, after which a tile's heads repeat
+    # Each task, and each fiber of a period, has its own sums. They are deterministic.
+    sums = [
+        np.zeros((task_count, 1, rows, period // problem.heads, row_size), dtype)
+        for _, rows, _, row_size in map(np.shape, learned)
+    ]
+
+    def run_task(i: int) -> None:
+        sources = _allocate_tiles(aggregation, inputs)
+        targets = _allocate_tiles(aggregation, (*outputs, sums[0][i], sums[1][i]))
+        weights = _allocate((3, problem.col.size, 1, LANES), dtype)
+        lanes = np.empty((3, LANES), np.intp)
+        start = i * tile_count // task_count * LANES
+        stop = min((i + 1) * tile_count // task_count * LANES, lane_count)
+        for first in range(start, min(start + period, stop), LANES):
+            run_tiles(problem, sources, targets, weights, lanes, (first, stop, period))
+
+    run_tasks(run_task, task_count)
+    if y_grad is None:
+        return [torch.from_numpy(y)]
+    grads = outputs[0], *(array.sum((0, 1, 3)) for array in sums)
+    return list(map(torch.from_numpy, grads))
+
+
+def _check_shapes(
+    aggregation: Aggregation, operands: Operands, pattern: CSRPattern
+) -> None:
+    """Compare all sizes that the kernel trusts."""
+    x, edge_attr, scale, _, _ = operands
+    key_size = aggregation.heads * aggregation.key_channels
+    value_size = aggregation.heads * aggregation.value_channels
+    row_size = 2 * key_size + value_size
+    if key_size == value_size and x.size(3) < row_size:  # the keys are the values
+        row_size -= value_size
+    shapes = {
+        "x": (x, (x.size(0), len(pattern.ptr) - 1, x.size(2), row_size)),
+        "edge_attr": (edge_attr, (len(pattern.col), key_size or value_size)),
+        "scale": (scale, (1, key_size)),
+    }
+    for name, (tensor, expected) in shapes.items():
+        if tensor is not None and tensor.shape != expected:
+            raise ValueError(
+                f"{aggregation} needs {name} of shape {list(expected)}, but it has "
+                f"shape {list(tensor.shape)}; match the sizes of the conv's layers"
+            )
+
+
+def _split_channels(aggregation: Aggregation) -> Aggregation:
+    """Without attention, treat blocks of channels as heads: one fiber fills a tile."""
+    blocks, remainder = divmod(aggregation.value_channels, BLOCK)
+    if aggregation.key_channels or remainder:
+        return aggregation
+    heads = math.gcd(blocks, LANES)
+    return aggregation._replace(heads=heads, value_channels=blocks // heads * BLOCK)
+
+
+def _describe_problem(
+    aggregation: Aggregation, operands: Operands, pattern: CSRPattern
+) -> Problem:
+    real = np.dtype(f"f{operands.x.itemsize}").type
+    keep = np.empty(0, bool)
+    if operands.keep is not None:
+        keep = to_array(operands.keep).ravel()
+    return Problem(
+        *map(to_array, pattern),
+        keep=keep,
+        keep_scale=real(aggregation.get_keep_scale()),
+        inner_size=operands.x.size(2),
+        heads=aggregation.heads,
+        is_product=aggregation.message in ("dot", "multiply"),
+        sign=_SIGNS[aggregation.reduce],
+        negative_slope=real(aggregation.negative_slope),
+    )
+
+
+def _allocate_tiles(
+    aggregation: Aggregation, signals: tuple[ndarray, ...]
+) -> tuple[Tiles, tuple[Columns, ...]]:
+    x, y, edge, scale = signals
+    key_channels = aggregation.key_channels
+    value_channels = aggregation.value_channels
+    key_block = 1 if key_channels == 1 < value_channels else BLOCK
+    key_column = aggregation.heads * key_channels
+    value_column = x.shape[3] - aggregation.heads * value_channels
+    value = _allocate_tile(x, value_column, value_channels, BLOCK)
+    if key_column == value_column:
+        key = value[0], value[1]._replace(channels=0)
+    else:
+        key = _allocate_tile(x, key_column, key_channels, key_block)
+    tiles, columns = zip(
+        _allocate_tile(x, 0, key_channels, key_block),
+        key,
+        value,
+        _allocate_tile(y, 0, value_channels, BLOCK),
+        _allocate_tile(edge, 0, aggregation.get_edge_channels(), key_block),
+        _allocate_tile(scale, 0, key_channels, key_block),
+        strict=True,
+    )
+    return Tiles(*tiles), columns
+
+
+def _allocate_tile(
+    signal: ndarray, column: int, channels: int, block: int
+) -> tuple[ndarray, Columns]:
+    outer_size, size, inner_size, row_size = signal.shape
+    tile = _allocate((size, math.ceil(channels / block), LANES * block), signal.dtype)
+    fiber_stride = row_size if outer_size * inner_size > 1 else 0  # which broadcasts
+    data = signal.ravel()[column:]
+    return tile, Columns(data, channels, fiber_stride, inner_size * row_size)
+
+
+def _to_signal(tensor: Tensor | None, dtype: np.dtype) -> ndarray:
+    """Return an array ``[outer_size, nodes or edges, inner_size, row_size]``."""
+    if tensor is None:
+        return np.empty((0, 0, 0, 0), dtype)
+    array = to_array(tensor.contiguous())
+    return array[None, :, None] if array.ndim == 2 else array
+
+
+def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> ndarray:
+    return allocate(math.prod(shape), dtype).reshape(shape)
