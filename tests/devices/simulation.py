@@ -40,7 +40,7 @@ _METADATA_OPERATORS = {
     *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "is_set_to"),
     *("set_", "_nnz", "sparse_dim", "dense_dim", "_dimI", "_dimV", "is_coalesced"),
     *("_coalesced_", "indices", "values", "_indices", "_values", "crow_indices"),
-    *("col_indices", "ccol_indices", "row_indices", "view_as_complex"),
+    *("col_indices", "ccol_indices", "row_indices", "view_as_complex", "permute"),
 }
 _ALLOCATING_OPERATORS = {"empty", "empty_strided", "resize_"}
 _INDEXING_OPERATORS = {"index", "index_put_", "_index_put_impl_"}
