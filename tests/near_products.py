@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from scipy import ndimage, sparse, spatial
 from scipy.sparse import csgraph
+from torch.testing import assert_close
 from torch_geometric.data import Data
 from torch_geometric.transforms import LargestConnectedComponents
-from torch_geometric.utils import remove_self_loops, to_undirected
+from torch_geometric.utils import coalesce, remove_self_loops, to_undirected
 
 from torch_geometric_product import ProductGraph
 
@@ -61,6 +62,27 @@ def perturb_product(factors, rng, edges=0.0, nodes=0.0, blobs=0.0, spurious=0.0)
         true_coord=data.node_coord[order],
         num_nodes=len(order),
     )
+
+
+def list_edges(edge_index):
+    return set(map(tuple, edge_index.t().tolist()))
+
+
+def assert_stands_for(graph, data):
+    """The graph has the input's edges, and differs from the product by its defects."""
+    built = graph.to_data()
+    assert len(graph.coord.unique(dim=0)) == data.num_nodes
+    assert_close(*(coalesce(d.edge_index, d.edge_weight) for d in (built, data)))
+    node = torch.full(graph.shape, -1)
+    node[*graph.coord.t()] = torch.arange(data.num_nodes)
+    product = node.flatten()[ProductGraph(*graph.factors).to_data().edge_index]
+    expected = list_edges(product[:, (product >= 0).all(dim=0)])
+    actual = {(u, v) for u, v in list_edges(data.edge_index) if u != v}
+    missing, extra = map(list_edges, graph.find_defects())
+    assert (missing, extra) == (expected - actual, actual - expected)
+    is_off_axis = torch.ne(*graph.coord[data.edge_index]).sum(dim=1) > 1
+    off_axis = list_edges(data.edge_index[:, is_off_axis])
+    assert list_edges(graph.off_axis_edge_index) == off_axis
 
 
 def compute_accuracy(coord, true_coord):

@@ -9,9 +9,11 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.utils import coalesce
 
 from tests.near_products import (
+    assert_stands_for,
     build_geometric,
     build_knn,
     compute_accuracy,
+    list_edges,
     perturb_product,
 )
 from torch_geometric_product import Factor, NearProductGraph, ProductGraph, factorize
@@ -24,27 +26,6 @@ FAMILIES = {
     "knn": lambda rng: [build_knn(30, 5, rng), build_knn(40, 5, rng)],
     "sensors": lambda rng: [build_knn(60, 3, rng), path(24)],
 }
-
-
-def list_edges(edge_index):
-    return set(map(tuple, edge_index.t().tolist()))
-
-
-def assert_stands_for(graph, data):
-    """The graph has the input's edges, and differs from the product by its defects."""
-    built = graph.to_data()
-    assert len(graph.coord.unique(dim=0)) == data.num_nodes
-    assert_close(*(coalesce(d.edge_index, d.edge_weight) for d in (built, data)))
-    node = torch.full(graph.shape, -1)
-    node[*graph.coord.t()] = torch.arange(data.num_nodes)
-    product = node.flatten()[ProductGraph(*graph.factors).to_data().edge_index]
-    expected = list_edges(product[:, (product >= 0).all(dim=0)])
-    actual = {(u, v) for u, v in list_edges(data.edge_index) if u != v}
-    missing, extra = map(list_edges, graph.find_defects())
-    assert (missing, extra) == (expected - actual, actual - expected)
-    is_off_axis = torch.ne(*graph.coord[data.edge_index]).sum(dim=1) > 1
-    off_axis = list_edges(data.edge_index[:, is_off_axis])
-    assert list_edges(graph.off_axis_edge_index) == off_axis
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,7 +1,5 @@
 """Any input to the factorization gives a correct result or a clear error."""
 
-import contextlib
-
 import numpy as np
 import torch
 from hypothesis import given, settings
@@ -9,17 +7,19 @@ from hypothesis import strategies as st
 from torch_geometric.data import Data
 
 from tests.factorization.oracle import assert_reproduces
+from tests.fuzz.mutation import INVALID_VALUES, MUTATORS
 from tests.generators import shuffle_data, to_matrix
 from torch_geometric_product import ProductGraph, factorize
 from torch_geometric_product.transforms import CartesianFactorize
 
-INTEGERS = st.sampled_from([-(2**63), -1, 0, 1, 2, 3, 7, 2**31, 2**63 - 1])
-FLOATS = st.sampled_from([0.0, -1.0, 0.5, 1e-300, 1e300, np.inf, np.nan])
-INVALID_VALUES = st.one_of(
-    INTEGERS, FLOATS, st.sampled_from([None, True, "pos", [], [None], {}])
-)
-DTYPES = [torch.bool, torch.uint8, torch.int32, torch.half, torch.double, torch.cfloat]
 SEARCHES = st.sampled_from(["bfs", "dijkstra"])
+ATTRIBUTES = ("edge_index", "edge_weight", "num_nodes", "pos")
+
+
+def is_path(factor):
+    size = factor.num_nodes
+    expected = np.eye(size, k=1) + np.eye(size, k=-1)
+    return np.array_equal(to_matrix(factor).toarray() != 0, expected)
 
 
 @st.composite
@@ -39,52 +39,21 @@ def draw_product(draw):
     return data.subgraph(torch.tensor(draw(st.permutations(range(data.num_nodes)))))
 
 
-@st.composite
-def draw_corrupted(draw, *names, graphs=None):
-    """Return a graph, by default a product, with up to two attributes corrupted."""
-    data = draw(draw_product() if graphs is None else graphs)
-    for name in draw(st.lists(st.sampled_from(names), max_size=2, unique=True)):
-        if name == "num_nodes":
-            data.num_nodes = draw(INTEGERS)
-            continue
-        value, kind = data[name].contiguous(), draw(st.integers(0, 6))
-        if kind < 3 and value.numel():
-            invalid_value = draw(FLOATS if value.is_floating_point() else INTEGERS)
-            value.view(-1)[draw(st.integers(0, value.numel() - 1))] = invalid_value
-        elif kind < 5:
-            value = value.to(draw(st.sampled_from(DTYPES)))
-        else:
-            reshaped = [value[1:], value[..., 1:], value[:0], value[None], value.t()]
-            value = draw(st.sampled_from([*reshaped, value.sum(), "text"]))
-        data[name] = value
-    return data
-
-
-GRAPHS = draw_corrupted("edge_index", "edge_weight", "num_nodes", "pos")
-
-
-@contextlib.contextmanager
-def allow_validation_error():
-    """Allow errors from the package's validators, but not from its dependencies."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if not any(marker in str(error) for marker in ("; ", " must ")):
-            raise
-
-
 @settings(max_examples=200)
-@given(GRAPHS, SEARCHES)
-def test_factorize(data, search):
-    with allow_validation_error():
+@given(MUTATORS, draw_product(), SEARCHES)
+def test_factorize(mutator, data, search):
+    data = mutator.mutate_attributes(data, *ATTRIBUTES)
+    with mutator.allow_validation_error(*ATTRIBUTES, "graph"):
         assert_reproduces(factorize(data, search=search), data, 1e-5)
 
 
 @settings(max_examples=100)
-@given(GRAPHS, st.none() | st.integers(1, 4), SEARCHES)
-def test_transform(data, num_factors, search):
+@given(MUTATORS, draw_product(), SEARCHES)
+def test_transform(mutator, data, search):
+    data = mutator.mutate_attributes(data, *ATTRIBUTES)
+    num_factors = mutator.mutate(None, st.integers(1, 4))
     result = None
-    with allow_validation_error():
+    with mutator.allow_validation_error(*ATTRIBUTES, "graph", "num_factors"):
         result = CartesianFactorize(num_factors, search=search)(data)
     if result is not None:
         assert num_factors in (None, result.node_coord.size(1))
@@ -92,21 +61,21 @@ def test_transform(data, num_factors, search):
 
 
 @settings(max_examples=150)
-@given(
-    draw_corrupted("node_coord", "node_coord", "edge_index", "edge_weight", "num_nodes")
-)
-def test_from_data(data):
-    with allow_validation_error():
+@given(MUTATORS, draw_product())
+def test_from_data(mutator, data):
+    names = ("node_coord", "edge_index", "edge_weight", "num_nodes")
+    data = mutator.mutate_attributes(data, *names)
+    with mutator.allow_validation_error(*names, "graph"):
         assert_reproduces(ProductGraph.from_data(data), data, 1e-5)
 
 
 @settings(max_examples=60)
-@given(st.lists(draw_matrix(), min_size=2, max_size=3), st.data())
-def test_like(factors, choices):
+@given(MUTATORS, st.lists(draw_matrix(), min_size=2, max_size=3))
+def test_like(mutator, factors):
     data = shuffle_data(ProductGraph(*factors).to_data())
     axes = st.one_of(st.none(), st.sampled_from(factors), draw_matrix())
-    like = choices.draw(st.lists(axes, min_size=1, max_size=3))
-    with allow_validation_error():
+    like = mutator.mutate(factors[::-1], st.lists(axes, min_size=1, max_size=3))
+    with mutator.allow_validation_error("like"):
         graph = factorize(data, like=like)
         assert graph.num_factors == len(like)
         assert_reproduces(graph, data)
@@ -117,36 +86,46 @@ def test_like(factors, choices):
 
 
 @settings(max_examples=100)
-@given(
-    st.sampled_from(["rtol", "search", "like", "weight", "num_factors"]), INVALID_VALUES
-)
-def test_options(name, value):
+@given(MUTATORS)
+def test_options(mutator):
     data = ProductGraph.grid(2, 3).to_data()
-    with allow_validation_error():
-        result = CartesianFactorize(**{name: value})(data)
+    options = mutator.mutate_one(
+        rtol=1e-5, search="bfs", like=None, weight=None, num_factors=2
+    )
+    with mutator.allow_validation_error(*options, "the factor"):
+        result = CartesianFactorize(**options)(data)
         assert_reproduces(ProductGraph.from_data(result), data)
-    with allow_validation_error():
-        assert_reproduces(factorize(data, **{name: value}), data)
-
-
-@settings(max_examples=60)
-@given(INVALID_VALUES)
-def test_non_graph_input(value):
-    for call in (factorize, CartesianFactorize(), ProductGraph.from_data):
-        for graph in (value, Data(edge_index=value, node_coord=value, num_nodes=1)):
-            with allow_validation_error():
-                assert call(graph).num_nodes == 1
+    with mutator.allow_validation_error(*options, "the factor"):
+        assert_reproduces(factorize(data, **options), data)
 
 
 @settings(max_examples=100)
-@given(
-    draw_product(),
-    st.lists(st.integers(-1, 2) | INVALID_VALUES | st.lists(st.integers(0, 2))),
-)
-def test_regroup_and_orient(data, axes):
+@given(MUTATORS)
+def test_non_graph_input(mutator):
+    invalid_data = INVALID_VALUES.map(
+        lambda value: Data(edge_index=value, node_coord=value, num_nodes=1)
+    )
+    single_node = ProductGraph.grid(1).to_data()
+    graph = mutator.mutate(single_node, INVALID_VALUES | invalid_data)
+    for call in (factorize, CartesianFactorize(None), ProductGraph.from_data):
+        with mutator.allow_validation_error(
+            "graph", "data", "Data", "edge_index", "node_coord"
+        ):
+            assert call(graph).num_nodes == 1
+
+
+@settings(max_examples=200)
+@given(MUTATORS, draw_product())
+def test_regroup_and_orient(mutator, data):
     graph = ProductGraph.from_data(data)
-    with allow_validation_error():
+    entries = st.integers(-1, 2) | INVALID_VALUES | st.lists(st.integers(0, 2))
+    axes = mutator.draw(st.permutations(range(graph.num_factors)))
+    axes = mutator.mutate(axes, st.lists(entries))
+    with mutator.allow_validation_error("axis", "axes", "name"):
         assert_reproduces(graph.regroup(*axes), data)
-    with allow_validation_error():
+
+    # Only a path or a cycle has an orientation.
+    mutator.is_valid &= all(is_path(factor) for factor in graph.factors)
+    with mutator.allow_validation_error("axis", "axes", "name", "factor"):
         oriented = to_matrix(graph.orient(*axes).to_data()).toarray()
         assert (oriented == to_matrix(data).toarray())[oriented != 0].all()

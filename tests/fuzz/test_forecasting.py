@@ -7,10 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch_geometric.nn import GATConv, GCNConv
 
-from tests.fuzz.invalid_input import (
-    allow_validation_error,
-    draw_arguments,
-)
+from tests.fuzz.mutation import MUTATORS
 from tests.oracles import compute_anisotropic
 from torch_geometric_product import (
     AdaptiveFactor,
@@ -65,24 +62,30 @@ FACTOR_NAMES = "factor", "Factor", "like"
 
 
 @pytest.mark.parametrize("call", GRAPH_CALLS)
-@pytest.mark.parametrize("factor", FACTORS)
-def test_factor_without_fixed_edges_in_every_call(factor, call):
-    graph = ProductGraph(FACTORS[factor](), Factor.path(4))
-    with allow_validation_error(*FACTOR_NAMES):
+@settings(max_examples=20)
+@given(MUTATORS)
+def test_factor_without_fixed_edges_in_every_call(call, mutator):
+    build_factor = mutator.mutate(
+        lambda: Factor.cycle(3), st.sampled_from(list(FACTORS.values()))
+    )
+    graph = ProductGraph(build_factor(), Factor.path(4))
+    with mutator.allow_validation_error(*FACTOR_NAMES):
         GRAPH_CALLS[call](graph)
 
 
 @settings(max_examples=300)
 @given(
-    st.data(),
+    MUTATORS,
     st.sampled_from(list(FACTORS)),
     st.sampled_from(list(LAYERS)),
     st.sampled_from([(2, 3, 4, 2), (2, 12, 2), (2, 5, 3, 4, 2)]),
 )
-def test_signal_on_a_factor_without_fixed_edges(data, factor, layer, shape):
+def test_signal_on_a_factor_without_fixed_edges(mutator, factor, layer, shape):
     graph = ProductGraph(FACTORS[factor](), Factor.path(4))
-    x = data.draw(draw_arguments(x=torch.randn(shape)))["x"]
-    with allow_validation_error("x", "channels", *FACTOR_NAMES):
+    x = mutator.mutate(torch.randn(shape))
+    mutator.is_valid &= (factor, layer) != ("per_sample", "generic")
+    mutator.is_valid &= factor != "any_length" or len(shape) > 3
+    with mutator.allow_validation_error("x", "channels", *FACTOR_NAMES):
         y = LAYERS[layer]()(x, graph)
         if y.requires_grad:
             y.sum().backward()
@@ -90,18 +93,17 @@ def test_signal_on_a_factor_without_fixed_edges(data, factor, layer, shape):
 
 
 @settings(max_examples=150)
-@given(
-    draw_arguments(
+@given(MUTATORS)
+def test_matrix_for_each_sample(mutator):
+    arguments = mutator.mutate_one(
         edge_index=torch.arange(18.0).view(2, 3, 3),
         edge_weight=None,
         num_nodes=None,
         edge_attr=None,
     )
-)
-def test_matrix_for_each_sample(arguments):
     conv = AnisotropicConv(1, 2, num_factors=1).double()
     x = torch.randn(2, 3, 1).double()
-    with allow_validation_error(*arguments, "x", "factor"):
+    with mutator.allow_validation_error(*arguments, "x", "factor"):
         y = conv(x, ProductGraph(Factor(**arguments)))
         matrices = torch.as_tensor(arguments["edge_index"]).expand(2, 3, 3)
         for i, matrix in enumerate(matrices):
@@ -109,25 +111,28 @@ def test_matrix_for_each_sample(arguments):
 
 
 @settings(max_examples=60)
-@given(draw_arguments(num_nodes=3, rank=2, low_rank=False))
-def test_adaptive_factor(arguments):
-    with allow_validation_error(*arguments):
+@given(MUTATORS)
+def test_adaptive_factor(mutator):
+    arguments = mutator.mutate_one(num_nodes=3, rank=2, low_rank=False)
+    with mutator.allow_validation_error(*arguments):
         weight = AdaptiveFactor(**arguments).weight
         assert_close(weight.sum(0), torch.ones(arguments["num_nodes"]))
 
 
 @settings(max_examples=40)
-@given(draw_arguments(module=torch.nn.Identity(), channels_first=False))
-def test_axis_module(arguments):
+@given(MUTATORS)
+def test_axis_module(mutator):
+    arguments = mutator.mutate_one(module=torch.nn.Identity(), channels_first=False)
     x = torch.randn(2, 3, 4, 2)
-    with allow_validation_error(*arguments):
+    with mutator.allow_validation_error(*arguments):
         conv = ProductConv([None, AxisModule(**arguments)])
         assert_close(conv(x, ProductGraph.grid(3, 4)), x)
 
 
 @settings(max_examples=200)
-@given(
-    draw_arguments(
+@given(MUTATORS)
+def test_pool_options(mutator):
+    arguments = mutator.mutate_one(
         graph=ProductGraph(time=Factor.path(4, True), road=Factor.cycle(3)),
         key="time",
         stride=2,
@@ -135,13 +140,11 @@ def test_axis_module(arguments):
         clusters=None,
         reduce="mean",
     )
-)
-def test_pool_options(arguments):
     graph, key, stride, cluster, clusters, reduce = arguments.values()
     if clusters is None:
         key = str(key) if isinstance(key, list | dict) else key
         clusters = {key: stride, -1: cluster}
-    with allow_validation_error(*arguments, "axis", "name"):
+    with mutator.allow_validation_error(*arguments, "axis", "name"):
         pool = ProductPool(graph, clusters, reduce)
         y = pool(torch.ones(2, 4, 3, 1))
         assert y.shape == (2, *pool.graph.shape, 1)
@@ -150,18 +153,19 @@ def test_pool_options(arguments):
 
 @settings(max_examples=250)
 @given(
-    st.data(),
+    MUTATORS,
     st.sampled_from([5, None]),
     st.sampled_from(["mean", "max"]),
     st.booleans(),
 )
-def test_pool_signals(data, length, reduce, has_like):
+def test_pool_signals(mutator, length, reduce, has_like):
     graph = ProductGraph(Factor.path(length, True), Factor.cycle(3))
-    pool, x = ProductPool(graph, [2, [0, 1, 0]], reduce), torch.randn(2, 5, 3, 2)
-    x, y = data.draw(draw_arguments(x=x, y=pool(x))).values()
-    with allow_validation_error("x"):
+    pool = ProductPool(graph, [2, [0, 1, 0]], reduce)
+    x = torch.randn(2, 5, 3, 2)
+    x, y = mutator.mutate_one(x=x, y=pool(x)).values()
+    with mutator.allow_validation_error("x"):
         assert pool.unpool(pool(x), x).shape == x.shape
-    with allow_validation_error("x", "y", "like"):
+    with mutator.allow_validation_error("x", "y", "like"):
         z = pool.unpool(y, x if has_like else None)
         assert z.size(-1) == y.size(-1)
 
@@ -188,9 +192,10 @@ FORECASTER_OPTIONS = {
 
 
 @settings(max_examples=250)
-@given(draw_arguments(**FORECASTER_OPTIONS))
-def test_forecaster_options(options):
-    with allow_validation_error(*options):
+@given(MUTATORS)
+def test_forecaster_options(mutator):
+    options = mutator.mutate_one(**FORECASTER_OPTIONS)
+    with mutator.allow_validation_error(*options):
         model = ProductForecaster(**options)
         shape = 2, model.steps, model.num_nodes
         count = model.covariate_channels
@@ -204,16 +209,15 @@ def test_forecaster_options(options):
 
 
 @settings(max_examples=200)
-@given(
-    draw_arguments(
+@given(MUTATORS)
+def test_forecaster_inputs(mutator):
+    inputs = mutator.mutate_one(
         x=torch.ones(2, 4, 3, 1),
         time=torch.arange(2),
         mask=torch.ones(2, 4, 3, 1, dtype=torch.bool),
         covariates=torch.ones(2, 6, 1, 1),
     )
-)
-def test_forecaster_inputs(inputs):
-    with allow_validation_error(*inputs):
+    with mutator.allow_validation_error(*inputs):
         y = ProductForecaster(**FORECASTER_OPTIONS)(**inputs)
         y.sum().backward()
         assert y.shape == (2, 2, 3, 1)

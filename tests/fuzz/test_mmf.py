@@ -1,6 +1,5 @@
 """Any input to the MMF calls gives a right result or a clear error."""
 
-import contextlib
 import dataclasses
 import io
 
@@ -13,13 +12,11 @@ from hypothesis.extra import numpy as arrays
 from scipy import sparse
 from scipy.sparse.linalg import aslinearoperator
 
+from tests.fuzz.mutation import INVALID_VALUES, MUTATORS
 from tests.mmf import oracle
 from torch_geometric_product import fit_mmf
 from torch_geometric_product.mmf import MMF
 
-INVALID_VALUES = st.sampled_from(
-    [-1, 0, 2**31, 2**70, 1.5, np.nan, "4", True, [2], None]
-)
 shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=6)
 any_dtype = st.sampled_from("?biefdDU").map(np.dtype)
 
@@ -27,7 +24,8 @@ any_dtype = st.sampled_from("?biefdDU").map(np.dtype)
 @st.composite
 def draw_matrix(draw, sizes):
     """Symmetric, with ties, empty rows, hubs and entries of very unequal size."""
-    n, rng = draw(sizes), np.random.default_rng(draw(st.integers(0, 99)))
+    n = draw(sizes)
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
     count = n * draw(st.sampled_from([0, 1, 3, 12]))
     rows = rng.integers(0, max(n // draw(st.sampled_from([1, 2, 200])), 1), count)
     values = rng.choice(
@@ -71,31 +69,30 @@ def test_problems_solved_by_a_policy(problem):
     assert all(weight.isfinite().all() for weight in mmf.policy.parameters())
 
 
-@settings(max_examples=100)
-@given(arrays.arrays(any_dtype, shapes), st.booleans())
-def test_any_array(matrix, mirror):
+@settings(max_examples=150)
+@given(MUTATORS, st.booleans())
+def test_any_array(mutator, mirror):
+    matrix = mutator.mutate(np.eye(4) + 1, arrays.arrays(any_dtype, shapes))
     if mirror and matrix.ndim == 2:
         matrix = matrix[: min(matrix.shape), : min(matrix.shape)]
         matrix = np.where(np.tri(len(matrix), dtype=bool), matrix, matrix.T)
-    with contextlib.suppress(ValueError, TypeError):
+    with mutator.allow_validation_error("matrix"):
         mmf = fit_mmf(matrix)
         if np.abs(matrix.astype(float)).max(initial=0) > 1e-30:  # or rounding is coarse
             oracle.assert_factorizes(mmf, matrix)
 
 
 @settings(max_examples=100)
-@given(
-    st.dictionaries(
-        st.sampled_from(
-            ["k", "drop", "core_size", "select", "episodes", "horizon", "seed"]
-        ),
-        st.integers(1, 8) | INVALID_VALUES,
-        max_size=3,
+@given(MUTATORS)
+def test_any_options(mutator):
+    names = ["k", "drop", "core_size", "select", "episodes", "horizon", "seed"]
+    values = st.integers(1, 8) | INVALID_VALUES
+    options = mutator.mutate(
+        {"k": 3, "drop": 2, "core_size": 3, "seed": 1},
+        st.dictionaries(st.sampled_from(names), values, max_size=3),
     )
-)
-def test_any_options(options):
     matrix = oracle.build_dense_matrix(7)
-    with contextlib.suppress(ValueError, TypeError):
+    with mutator.allow_validation_error(*names):
         oracle.assert_factorizes(fit_mmf(matrix, **options), matrix)
 
 
@@ -112,11 +109,16 @@ def test_any_signal(x, method):
     u = oracle.multiply_rotations(mmf.rotation_index, mmf.rotations, 5).numpy()
     a = oracle.compute_approximation(mmf).numpy()
     matrices = dict(zip(METHODS, [u, u.T, a, a, np.linalg.inv(a)], strict=True))
-    if np.shape(x)[:1] != (5,) or x.dtype.kind not in "bif":
+    if (
+        not isinstance(x, np.ndarray)
+        or x.shape[:1] != (5,)
+        or x.dtype.kind not in "bif"
+    ):
         with pytest.raises((ValueError, TypeError), match="x must be"):
             getattr(mmf, method)(x)
         return
-    actual, magnitude = getattr(mmf, method)(x), np.abs(x.astype(float)).max(initial=0)
+    actual = getattr(mmf, method)(x)
+    magnitude = np.abs(x.astype(float)).max(initial=0)
     assert actual.shape == x.shape
     if magnitude < 1e300:
         expected = np.tensordot(matrices[method], x, 1)
@@ -125,21 +127,24 @@ def test_any_signal(x, method):
 
 @settings(max_examples=150)
 @given(
+    MUTATORS,
     draw_matrix(st.integers(0, 24)),
     st.sampled_from([0, 1e-12, 0.1]),
     st.sampled_from([(np.float32, 1e-39), (np.float32, 1), (np.float64, 1e-300)]),
 )
-def test_any_matrix_as_linear_operator(matrix, shift, precision):
-    (dtype, scale), identity = precision, np.eye(matrix.shape[0])
+def test_any_matrix_as_linear_operator(mutator, matrix, shift, precision):
+    dtype, scale = precision
+    identity = np.eye(matrix.shape[0])
     mmf = fit_mmf((scale * (matrix + shift * identity)).astype(dtype), steps=0)
     a = oracle.compute_approximation(mmf).numpy().astype(float)
-    norm, epsilon = np.abs(a).max(initial=0), 1000 * np.finfo(dtype).eps
+    norm = np.abs(a).max(initial=0)
+    epsilon = 1000 * np.finfo(dtype).eps
     if len(a):  # SciPy cannot stack zero columns
         product = aslinearoperator(mmf) @ identity
         np.testing.assert_allclose(product, a, atol=epsilon * norm)
     eigenvalues = np.abs(np.linalg.eigvalsh(a))
-    is_regular = (eigenvalues > epsilon * eigenvalues.max(initial=0)).all()
-    with contextlib.nullcontext() if is_regular else contextlib.suppress(ValueError):
+    mutator.is_valid = (eigenvalues > epsilon * eigenvalues.max(initial=0)).all()
+    with mutator.allow_validation_error("singular"):
         solution = mmf.solve(norm * identity).numpy()
         assert np.isfinite(solution).all()
         tolerance = epsilon * norm * np.abs(solution).max(initial=0)
@@ -168,19 +173,21 @@ CORRUPTIONS = [
 
 @settings(max_examples=120)
 @given(
+    MUTATORS,
     st.sampled_from(
         ["rotation_index", "rotations", "stage", "core_index", "core", "diagonal"]
     ),
-    st.sampled_from(CORRUPTIONS),
 )
-def test_corrupted_fields(name, corrupt):
-    mmf, file = fit_mmf(oracle.build_dense_matrix(9), steps=0), io.BytesIO()
+def test_corrupted_fields(mutator, name):
+    corrupt = mutator.mutate(torch.clone, st.sampled_from(CORRUPTIONS))
+    mmf = fit_mmf(oracle.build_dense_matrix(9), steps=0)
     mmf = dataclasses.replace(mmf, **{name: corrupt(getattr(mmf, name))})
     for method in METHODS:
-        with contextlib.suppress(ValueError):
+        with mutator.allow_validation_error(name, "MMF", "singular"):
             assert getattr(mmf, method)(torch.ones(9)).shape == (9,)
+    file = io.BytesIO()
     mmf.save(file)
-    with contextlib.suppress(ValueError):
+    with mutator.allow_validation_error("file", "MMF"):
         loaded = MMF.load(io.BytesIO(file.getvalue()))
         oracle.assert_well_formed(loaded)
         torch.testing.assert_close(

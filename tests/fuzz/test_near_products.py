@@ -9,14 +9,8 @@ from torch.testing import assert_close
 from torch_geometric.data import Data
 from torch_geometric.nn import GraphConv
 
-from tests.factorization.test_approximate import assert_stands_for
-from tests.fuzz.invalid_input import (
-    INVALID_VALUES,
-    allow_validation_error,
-    draw_arguments,
-)
-from tests.fuzz.test_factorization import draw_corrupted
-from tests.near_products import perturb_product
+from tests.fuzz.mutation import INVALID_VALUES, MUTATORS
+from tests.near_products import assert_stands_for, perturb_product
 from tests.oracles import call_on_edges, randomize_parameters, sample_graph
 from torch_geometric_product import Factor, NearProductGraph, ProductGraph, factorize
 from torch_geometric_product._graph_io import read_graph
@@ -27,7 +21,8 @@ MASK = torch.tensor([[1, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 0]]).bool()
 
 
 def build_perturbed_grid(seed=0):
-    factors, rng = [Factor.path(6), Factor.cycle(7)], np.random.default_rng(seed)
+    factors = [Factor.path(6), Factor.cycle(7)]
+    rng = np.random.default_rng(seed)
     data = perturb_product(factors, rng, edges=0.03, nodes=0.03, spurious=0.03)
     data.edge_weight = torch.from_numpy(rng.random(data.num_edges) + 0.5)
     data.pos = data.pop("true_coord").double()
@@ -46,21 +41,24 @@ LAYER_KINDS = st.sampled_from(["anisotropic", "isotropic", "product"])
 
 
 @settings(max_examples=80)
-@given(draw_arguments(mask=MASK), st.booleans())
-def test_subgraph(arguments, is_nested):
+@given(MUTATORS, st.booleans())
+def test_subgraph(mutator, is_nested):
+    arguments = mutator.mutate_one(mask=MASK)
     graph = sample_graph(3, 4)
     graph = graph.subgraph(torch.ones_like(MASK)) if is_nested else graph
-    with allow_validation_error("mask"):
+    with mutator.allow_validation_error("mask"):
         subgraph = graph.subgraph(**arguments)
         cells = torch.as_tensor(arguments["mask"]).to_dense().flatten()
         assert_stands_for(subgraph, graph.to_data().subgraph(cells))
 
 
 @settings(max_examples=120)
-@given(draw_arguments(coord=MASK.nonzero(), edges=None), st.sampled_from([4, 4, None]))
-def test_near_product_graph(arguments, length):
+@given(MUTATORS)
+def test_near_product_graph(mutator):
+    arguments = mutator.mutate_one(coord=MASK.nonzero(), edges=None)
+    length = mutator.mutate(4, st.none())
     factors = Factor.cycle(3), Factor.path(length)
-    with allow_validation_error(*arguments, "Factor.path"):
+    with mutator.allow_validation_error(*arguments, "Factor.path"):
         graph = NearProductGraph(*factors, **arguments)
         nodes = (graph.coord * torch.tensor([4, 1])).sum(1)
         assert_stands_for(graph, ProductGraph(*factors).to_data().subgraph(nodes))
@@ -78,101 +76,98 @@ def test_subgraph_raises_on_extreme_shapes():
 
 
 @settings(max_examples=120)
-@given(st.data(), st.sampled_from([(2, 3, 4, 2), (9, 2)]), LAYER_KINDS)
-def test_signal_on_a_subgraph(data, shape, kind):
-    graph, conv = sample_graph(3, 4).subgraph(MASK), build_layer(kind)
-    x = data.draw(draw_arguments(x=torch.randn(shape).double()))["x"]
-    with allow_validation_error("x", "channels"):
+@given(MUTATORS, st.sampled_from([(2, 3, 4, 2), (9, 2)]), LAYER_KINDS)
+def test_signal_on_a_subgraph(mutator, shape, kind):
+    graph = sample_graph(3, 4).subgraph(MASK)
+    conv = build_layer(kind)
+    x = mutator.mutate(torch.randn(shape).double())
+    with mutator.allow_validation_error("x", "channels"):
         y = conv(x, graph)
         assert y.shape == x.shape
         assert_close(graph.from_grid(graph.to_grid(y), like=y), y, equal_nan=True)
 
 
 @settings(max_examples=150)
-@given(st.data(), LAYER_KINDS)
-def test_off_axis_edges(data, kind):
+@given(MUTATORS, LAYER_KINDS)
+def test_off_axis_edges(mutator, kind):
     grid = build_perturbed_grid()
-    arguments = draw_arguments(
+    arguments = mutator.mutate_one(
         x=torch.randn(grid.num_nodes, 2).double(),
         edge_index=grid.edge_index,
         edge_weight=grid.edge_weight,
         node_coord=grid.pos.long(),
     )
-    arguments = data.draw(arguments)
-    with allow_validation_error(*arguments, "adj_t", "channels", "second argument"):
+    with mutator.allow_validation_error(
+        *arguments, "adj_t", "channels", "second argument"
+    ):
         y = build_layer(kind)(**arguments)
         y.sum().backward()
         assert y.shape == arguments["x"].shape
 
 
 @settings(max_examples=40)
-@given(INVALID_VALUES, st.sampled_from(["off_axis", "off_axis_conv"]))
-def test_off_axis_options(value, name):
+@given(MUTATORS, st.sampled_from(["off_axis", "off_axis_conv"]))
+def test_off_axis_options(mutator, name):
+    value = mutator.mutate({"off_axis": True, "off_axis_conv": GraphConv(2, 2)}[name])
     data = build_perturbed_grid()
     graph = factorize(data, approximate=True)
-    data.node_coord, x = graph.coord, torch.randn(data.num_nodes, 2).double()
+    data.node_coord = graph.coord
+    x = torch.randn(data.num_nodes, 2).double()
     kind = "anisotropic" if name == "off_axis" else "product"
-    with allow_validation_error("off_axis", "convs"):
+    with mutator.allow_validation_error("off_axis", "convs"):
         conv = build_layer(kind, **{name: value})
         assert_close(conv(x, graph), call_on_edges(conv, x, data))
 
 
 @settings(max_examples=120)
-@given(
-    draw_corrupted(
-        "edge_index",
-        "edge_weight",
-        "num_nodes",
-        "pos",
-        graphs=st.builds(build_perturbed_grid, st.integers(0, 99)),
-    ),
-    st.none() | st.integers(1, 4),
-)
-def test_approximate_factorization(data, num_factors):
-    names = "edge_index", "edge_weight", "num_nodes", "graph"
-    with allow_validation_error(*names):
+@given(MUTATORS, st.integers(0, 99))
+def test_approximate_factorization(mutator, seed):
+    attributes = ("edge_index", "edge_weight", "num_nodes", "pos")
+    data = mutator.mutate_attributes(build_perturbed_grid(seed), *attributes)
+    num_factors = mutator.mutate(None, st.integers(1, 4))
+    names = (*attributes, "graph")
+    with mutator.allow_validation_error(*names):
         graph = factorize(data, approximate=True, num_factors=num_factors)
         assert graph.num_factors <= (num_factors or 3)
         if isinstance(graph, NearProductGraph):
             index, weight, size, _ = read_graph(data)
             expected = Data(edge_index=index, edge_weight=weight, num_nodes=size)
             assert_stands_for(graph, expected)
-    with allow_validation_error(*names):
+    with mutator.allow_validation_error(*names):
         coord = CartesianFactorize(num_factors, approximate=True)(data).node_coord
         assert len(coord.unique(dim=0)) == data.num_nodes
         assert num_factors in (None, coord.size(1))
 
 
 @settings(max_examples=120)
-@given(
-    draw_arguments(approximate=True, num_factors=2, like=None, rtol=1e-5),
-    st.sampled_from([None, Factor.cycle(7), Factor.path(5), Factor.path(None)]),
-)
-def test_approximate_options(options, known):
+@given(MUTATORS)
+def test_approximate_options(mutator):
+    options = mutator.mutate_one(approximate=True, num_factors=2, like=None, rtol=1e-5)
+    factors = [Factor.cycle(7), Factor.path(5), Factor.path(None)]
+    known = mutator.mutate(None, st.sampled_from(factors))
     data = build_perturbed_grid()
     if known is not None and options["like"] is None:
         options = options | {"like": [known, None]}
     names = *options, "Factor.path", "the factor"
-    with allow_validation_error(*names):
+    with mutator.allow_validation_error(*names):
         assert factorize(data, **options).num_nodes == data.num_nodes
-    with allow_validation_error(*names):
+    with mutator.allow_validation_error(*names):
         transform = CartesianFactorize(**options)
         assert ("approximate" in repr(transform)) == bool(options["approximate"])
         assert len(transform(data).node_coord.unique(dim=0)) == data.num_nodes
 
 
 @settings(max_examples=80)
-@given(
-    st.lists(st.integers(-1, 1) | INVALID_VALUES | st.just([1, 0]), max_size=2),
-    st.booleans(),
-)
-def test_regroup_and_orient(axes, is_induced):
+@given(MUTATORS, st.booleans())
+def test_regroup_and_orient(mutator, is_induced):
+    entries = st.integers(-1, 1) | INVALID_VALUES | st.just([1, 0])
+    axes = mutator.mutate([1, 0], st.lists(entries, max_size=2))
     graph = factorize(build_perturbed_grid(), approximate=True)
     graph = ProductGraph.grid(3, 4).subgraph(MASK) if is_induced else graph
     data = graph.to_data()
-    with allow_validation_error("axis", "axes", "name"):
+    with mutator.allow_validation_error("axis", "axes", "name"):
         assert_stands_for(graph.regroup(*axes), data)
-    with allow_validation_error("axis", "name"):
+    with mutator.allow_validation_error("axis", "name"):
         oriented = graph.orient(*axes)
         assert_stands_for(oriented, oriented.to_data())
         assert oriented.to_data().num_edges < data.num_edges

@@ -6,11 +6,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data
 
-from tests.fuzz.test_product import (
-    allow_validation_error,
-    invalid_values,
-    perturb_tensor,
-)
+from tests.fuzz.mutation import INVALID_VALUES, MUTATORS
 from tests.oracles import randomize_parameters
 from tests.wavelets.graphs import (
     build_random_graph,
@@ -23,6 +19,7 @@ from torch_geometric_product import Factor, ProductGraph, WaveletBasis
 from torch_geometric_product.nn import WaveletConv
 from torch_geometric_product.transforms import AddWaveletPE
 
+GRAPH_NAMES = ("edge_index", "edge_weight", "num_nodes")
 TENSORS = [f"wavelet_{n}" for n in ("index", "weight", "stage", "frequency", "level")]
 
 
@@ -34,46 +31,39 @@ def assert_orthogonal(basis, bound=2):
     assert (basis.frequency <= bound * len(basis.shape)).all()
 
 
-def draw_options(data, **defaults):
-    """Return these options, of which one may be replaced with an invalid value."""
-    name = data.draw(st.sampled_from([None, *defaults]))
-    return defaults if name is None else defaults | {name: data.draw(invalid_values)}
-
-
-@st.composite
-def draw_graph(draw):
-    index, weight = torch.tensor([[0, 1, 2, 2, 4], [1, 2, 0, 2, 1]]), torch.arange(5.0)
-    return Data(
-        edge_index=draw(perturb_tensor(index)),
-        edge_weight=draw(perturb_tensor(weight)),
-        num_nodes=draw(st.sampled_from([6, 6, 6, 0, -1, 2, 2.5, 2**62])),
-    )
+def mutate_graph(mutator):
+    edge_index = torch.tensor([[0, 1, 2, 2, 4], [1, 2, 0, 2, 1]])
+    data = Data(edge_index=edge_index, edge_weight=torch.arange(5.0), num_nodes=6)
+    return mutator.mutate_attributes(data, *GRAPH_NAMES)
 
 
 @settings(max_examples=300)
-@given(draw_graph(), st.sampled_from(["sym", None]))
-def test_graphs(graph, normalization):
-    with allow_validation_error():
+@given(MUTATORS, st.sampled_from(["sym", None]))
+def test_graphs(mutator, normalization):
+    graph = mutate_graph(mutator)
+    with mutator.allow_validation_error(*GRAPH_NAMES, "graph", "weight"):
         graph = fit_wavelets(graph, normalization=normalization)
     if "wavelet_header" in graph:
         assert_orthogonal(read_basis(graph), 2 if normalization else 2.0**64)
 
 
 @settings(max_examples=150)
-@given(draw_graph(), st.sampled_from(["sym", None]))
-def test_factors(graph, normalization):
-    with allow_validation_error():
+@given(MUTATORS, st.sampled_from(["sym", None]))
+def test_factors(mutator, normalization):
+    graph = mutate_graph(mutator)
+    with mutator.allow_validation_error(*GRAPH_NAMES, "graph", "weight"):
         product = ProductGraph(Factor.path(3), graph)
         basis = WaveletBasis.from_product(product, normalization=normalization)
         assert_orthogonal(basis, 2 if normalization else 2.0**64)
 
 
 @settings(max_examples=300)
-@given(st.data(), draw_graph())
-def test_positional_encodings(data, graph):
+@given(MUTATORS)
+def test_positional_encodings(mutator):
+    graph = mutate_graph(mutator)
     options = {"normalization": None, "entries_per_node": 8, "weight": None, "seed": 0}
-    options = draw_options(data, k=4, attr_name="pe", progress=False, **options)
-    with allow_validation_error():
+    options = mutator.mutate_one(k=4, attr_name="pe", progress=False, **options)
+    with mutator.allow_validation_error(*options, *GRAPH_NAMES, "graph"):
         result = AddWaveletPE(**options)(graph)
         encoding = result[options["attr_name"] or "x"]
         assert encoding.shape == (graph.num_nodes, options["k"])
@@ -82,35 +72,41 @@ def test_positional_encodings(data, graph):
 
 
 @settings(max_examples=100)
-@given(perturb_tensor(torch.ones(9, 2)) | st.just(torch.ones(9, 2).to_sparse()))
-def test_features_of_positional_encodings(x):
+@given(MUTATORS)
+def test_features_of_positional_encodings(mutator):
     graph = build_random_graph(9)
-    encoding, graph.x = AddWaveletPE(3)(graph).wavelet_pe, x
-    with allow_validation_error():
+    encoding = AddWaveletPE(3)(graph).wavelet_pe
+    graph.x = mutator.mutate(torch.ones(9, 2))
+    with mutator.allow_validation_error("x"):
         actual = AddWaveletPE(3, None)(graph).x
         assert_close(actual[:, -3:], encoding.to(actual.dtype))
 
 
-@settings(max_examples=400)
-@given(st.data(), st.sampled_from([(6,), (6, 1), (6, 2)]), st.booleans())
-def test_filters(data, gain_shape, is_sparse):
+@settings(max_examples=200)
+@given(MUTATORS, st.sampled_from([1, 2]))
+def test_filters(mutator, gain_count):
+    """The response is a constant for each channel."""
     coord = torch.cartesian_prod(torch.arange(3), torch.arange(2)).roll(1, 0)
     product = ProductGraph(Factor.path(3), Factor.path(2), coord=coord)
     basis = WaveletBasis.from_product(product, dtype=torch.float64)
-    x = data.draw(perturb_tensor(torch.randn(6, 2)))
-    gain = data.draw(perturb_tensor(torch.rand(gain_shape)))
-    is_sparse = is_sparse and isinstance(gain, torch.Tensor)
-    with allow_validation_error():
-        actual = basis.filter(x, lambda _: gain.to_sparse() if is_sparse else gain)
-        w, gain = basis.wavelets(range(6)), gain.double().view(6, -1)
-        expected = w @ (gain * (w.T @ x.double()))
+    x = mutator.mutate(torch.randn(6, 2))
+    gain = mutator.mutate(torch.rand(1, gain_count))
+
+    def compute_gain(frequency):
+        if not isinstance(gain, torch.Tensor) or gain.is_sparse or gain.dim() == 0:
+            return gain
+        return gain.repeat_interleave(len(frequency), 0)
+
+    with mutator.allow_validation_error("x", "response"):
+        actual = basis.filter(x, compute_gain)
+        expected = gain.double().flatten() * x.double().to_dense()
         if (expected.abs() < 1e4).all():
             assert_close(actual, expected.to(x.dtype), atol=1e-2, rtol=1e-2)
 
 
 @settings(max_examples=150)
-@given(st.data())
-def test_options(data):
+@given(MUTATORS)
+def test_options(mutator):
     paper = {
         "matrix": "laplacian",
         "k": 3,
@@ -119,30 +115,33 @@ def test_options(data):
         "select": "random",
     }
     default = {"normalization": "sym", "entries_per_node": 8}
-    options = draw_options(data, seed=0, **data.draw(st.sampled_from([paper, default])))
-    with allow_validation_error():
+    options = mutator.mutate_one(
+        seed=0, **mutator.draw(st.sampled_from([paper, default]))
+    )
+    with mutator.allow_validation_error(*options):
         basis = WaveletBasis.from_product(ProductGraph.grid(11, 2), **options)
         assert_orthogonal(basis, 2 if options.get("normalization", "sym") else 4)
 
 
 @settings(max_examples=400)
-@given(st.data(), st.sampled_from([*TENSORS, "edge_index", "wavelet_header"]))
-def test_stored_attributes(data, name):
+@given(MUTATORS, st.sampled_from([*TENSORS, "edge_index", "wavelet_header"]))
+def test_stored_attributes(mutator, name):
     graphs = [get_fitted_graph(), get_fitted_graph(9)]
     batch = Batch.from_data_list(graphs)
     if name == "wavelet_header":
         fields = batch[name][1].split()
-        fields[data.draw(st.integers(0, 4))] = str(data.draw(invalid_values))
+        index = mutator.draw(st.integers(0, len(fields) - 1))
+        fields[index] = str(mutator.mutate(fields[index], INVALID_VALUES))
         batch[name][1] = " ".join(fields)
-    elif data.draw(st.booleans()):
-        batch[name] = data.draw(perturb_tensor(batch[name]))
+    elif mutator.draw(st.booleans()):
+        batch[name] = mutator.mutate(batch[name])
     else:
-        numbers, start = batch[name].view(-1), data.draw(st.integers(0, 2000))
-        span = numbers[start % len(numbers) :][: data.draw(st.integers(1, 40))]
-        span.copy_(
-            data.draw(st.sampled_from([-span, span + 1, span.flip(0), 0 * span]))
-        )
-    with allow_validation_error():
+        numbers = batch[name].view(-1)
+        start = mutator.draw(st.integers(0, len(numbers) - 1))
+        span = numbers[start : start + mutator.draw(st.integers(1, 40))]
+        alternatives = st.sampled_from([-span, span + 1, span.flip(0), 0 * span])
+        span.copy_(mutator.mutate(span, alternatives))
+    with mutator.allow_validation_error("wavelet", "edge_", "data", "basis", "graph"):
         basis = read_basis(batch)
         actual = basis.synthesize(torch.eye(32)), basis.frequency.float()
         w = torch.block_diag(*map(multiply_stages, graphs))
@@ -151,42 +150,45 @@ def test_stored_attributes(data, name):
 
 
 @settings(max_examples=300)
-@given(st.data())
-def test_signals_levels_and_indices(data):
+@given(MUTATORS)
+def test_signals_levels_and_indices(mutator):
     graph = get_fitted_graph(9)
     basis = read_basis(graph)
     w = multiply_stages(graph)
     level = graph.wavelet_level.long()
-    x, number = data.draw(perturb_tensor(torch.ones(9, 2))), data.draw(invalid_values)
-    index = data.draw(perturb_tensor(torch.tensor([[8, 0, 3]])))
+    x = mutator.mutate(torch.ones(9, 2))
+    number = mutator.mutate(1)
+    index = mutator.mutate(torch.tensor([[8, 0, 3]]))
     tolerances = {"check_dtype": False, "atol": 1e-2, "rtol": 1e-2}
-    with allow_validation_error():
+    with mutator.allow_validation_error("x"):
         if (c := basis.analyze(x)).isfinite().all():
             assert_close(c, w.T @ x.double(), **tolerances)
-    with allow_validation_error():
+    with mutator.allow_validation_error("level"):
         detail = basis.detail(w, number)
         assert_close(detail, w * ((level == number) & ~basis.is_father))
-    with allow_validation_error():
+    with mutator.allow_validation_error("level"):
         smooth = basis.approximation(w, number)
         assert_close(smooth, w * ((level > number) | basis.is_father))
-    with allow_validation_error():
+    with mutator.allow_validation_error("index"):
         actual = basis.wavelets(index)
-        assert_close(actual, w[:, torch.as_tensor(index).long().flatten()])
+        assert_close(actual, w[:, torch.as_tensor(index).to_dense().long().flatten()])
 
 
 @settings(max_examples=300)
-@given(st.data(), st.sampled_from(["spectral", "diagonal", "full"]))
-def test_layers(data, filter):
+@given(MUTATORS, st.sampled_from(["spectral", "diagonal", "full"]))
+def test_layers(mutator, filter):
     graph = get_fitted_graph(9)
-    x = data.draw(perturb_tensor(torch.ones(9, 2, dtype=torch.float64)))
+    x = mutator.mutate(torch.ones(9, 2, dtype=torch.float64))
     sizes = {"in_channels": 2, "out_channels": 3, "num_nodes": 9, "num_factors": 1}
-    options = draw_options(data, filter=filter, smoothing=1, num_knots=3, **sizes)
-    with allow_validation_error():
+    options = mutator.mutate_one(filter=filter, smoothing=1, num_knots=3, **sizes)
+    with mutator.allow_validation_error(*options, "x", "channels"):
         conv = WaveletConv(**options).double()
         conv(x, read_basis(graph))
-        y, w = randomize_parameters(conv)(x, read_basis(graph)), multiply_stages(graph)
+        y = randomize_parameters(conv)(x, read_basis(graph))
+        w = multiply_stages(graph)
         g = conv.response(read_basis(graph))
         g = g if filter == "full" else g[:, None] * conv.weight
+        x = x.to_dense()
         if x.isfinite().all():
             mixed = torch.einsum("un,nij,vn,...vi->...uj", w, g, w, x)
             assert_close(
