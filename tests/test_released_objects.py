@@ -17,10 +17,6 @@ ARCHIVES = sorted(Path(__file__).with_name("fixtures").glob("release_*.tar.xz"))
 
 # Patterns of test IDs.
 KNOWN_FAILURES = [
-    "0.1-WaveletBasis-*-pickle",
-    "0.1-WaveletConv-*-pickle",
-    "0.1-Wavelet*Classifier-*-pickle",
-    "0.1-ProductGNN-wavelet-pickle",
     "0.1-WaveletBasis-from_product-state_dict",
     "0.1-WaveletBasis-coord-state_dict",
     "0.1-WaveletConv-with_basis-state_dict",

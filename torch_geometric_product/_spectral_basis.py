@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_geometric_product._compat import ConstantsModule
+from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import to_tensor, validate_signal
 from torch_geometric_product.product.node_order import NodeOrder
 
@@ -166,7 +167,8 @@ def evaluate_response(
         raise ValueError(
             f"response must return real gains of shape [{count}] or [{count}, "
             f"{channels}] in a dense tensor, but returned {gain.dtype} {gain.layout} "
-            f"of shape {list(gain.shape)}"
+            f"of shape {list(gain.shape)}; to give each basis vector its own gain, use "
+            "synthesize(gain * analyze(x))"
         )
     if gain.dim() == 1:
         return gain[:, None]
@@ -184,4 +186,4 @@ def validate_entry_count(count: int) -> None:
 def _compute_order_checksum(order: NodeOrder) -> int:
     if order.position is None or order.position.diff().gt(0).all():
         return 0
-    return zlib.crc32(order.position.cpu().numpy().astype("<i8"))
+    return zlib.crc32(to_array(order.position.cpu()).astype("<i8"))

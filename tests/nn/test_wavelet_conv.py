@@ -179,7 +179,8 @@ def test_lazy_layer_keeps_initialized_parameters():
 )
 def test_log_knots_resolve_long_range_filters(log_knots, low, high):
     basis = WaveletBasis.from_product(ProductGraph.grid(300), dtype=torch.float64)
-    conv = WaveletConv(1, 9, smoothing=0, log_knots=log_knots).double()
+    conv = WaveletConv(1, 9, smoothing=0).double()
+    conv.load_state_dict({"log_knots": torch.tensor(log_knots)}, strict=False)
     conv.filter_weight.data = torch.eye(9).double() - 1  # channel j is knot j's weight
     weights, gain = conv.response(basis), 1 / (1 + 300 * basis.frequency[:, None])
     error = weights @ torch.linalg.lstsq(weights, gain).solution - gain

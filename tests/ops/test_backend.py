@@ -73,4 +73,5 @@ def test_sparse_merged_stages_equal_the_blocks(launch_cost, monkeypatch):
     with use_backend("torch"):
         assert_close((basis.analyze(x), basis.synthesize(x)), expected)
     blocks = basis.axes[0].blocks
-    assert len(blocks.merged) <= (1 if launch_cost else len(blocks.stages))
+    (merged,) = blocks.operands.values()
+    assert len(merged.matrices) <= (1 if launch_cost else blocks.stage.max() + 1)

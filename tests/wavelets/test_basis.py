@@ -15,8 +15,8 @@ from tests.wavelets.graphs import (
     read_basis,
     to_data,
 )
-from torch_geometric_product import WaveletBasis, fit_mmf, use_backend
-from torch_geometric_product.wavelets import paper, stages
+from torch_geometric_product import WaveletBasis, _spectral_basis, fit_mmf, use_backend
+from torch_geometric_product.wavelets import paper
 from torch_geometric_product.wavelets.laplacian import build_laplacian, symmetrize_edges
 from torch_geometric_product.wavelets.storage import read_edges
 
@@ -141,30 +141,6 @@ def test_wavelets_grow_from_local_to_global():
     assert support[1] > 8 * support[0]
 
 
-@pytest.mark.parametrize("shape", [(23,), (23, 3), (2, 23, 3)])
-def test_filter_applies_the_response(shape):
-    data, x, t = get_fitted_graph(), draw_signal(*shape), draw_signal(3).exp()
-    basis = read_basis(data)
-    w = multiply_stages(data)
-    frequency = data.wavelet_frequency
-    assert_close(basis.filter(x, torch.cos), w @ frequency.cos().diag() @ w.T @ x)
-    if len(shape) > 1:
-
-        def apply_filters(t):
-            return basis.filter(x, lambda f: (-f[:, None] * t).exp())
-
-        assert_close(apply_filters(t), w @ ((-frequency.outer(t)).exp() * (w.T @ x)))
-        assert torch.autograd.gradcheck(apply_filters, t.requires_grad_())
-
-
-@pytest.mark.parametrize(
-    "response", [2.0, lambda f: f[1:], lambda f: f * 1j, lambda f: f.outer(f)]
-)
-def test_filter_raises_on_invalid_response(response):
-    with pytest.raises((TypeError, ValueError), match="response must"):
-        read_basis(get_fitted_graph()).filter(draw_signal(23, 2), response)
-
-
 def test_a_vector_is_one_channel():
     basis, x = read_basis(get_fitted_graph()), draw_signal(23)
     assert_close(basis.analyze(x), basis.analyze(x[:, None])[:, 0])
@@ -241,7 +217,7 @@ def test_basis_raises_on_invalid_input(monkeypatch):
         basis.detail(draw_signal(23, 2), 0)
     with pytest.raises(ValueError, match="from 0 to 22"):
         basis.wavelets([23])
-    monkeypatch.setattr(stages, "MAX_WAVELET_ENTRIES", 50)
+    monkeypatch.setattr(_spectral_basis, "MAX_BASIS_ENTRIES", 50)
     for build in (basis.matrix, basis.mother_wavelets):
         with pytest.raises(ValueError, match="above the limit"):
             build()

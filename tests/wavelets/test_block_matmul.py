@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch_geometric.data import Batch
 
-from torch_geometric_product import ops
+from tests.wavelets.graphs import get_fitted_graph, multiply_stages, read_basis
+from torch_geometric_product import ops, use_backend
 
 KERNELS = importlib.import_module("torch_geometric_product.ops.block_matmul._numba")
+merging = importlib.import_module("torch_geometric_product.ops.block_matmul._torch")
 # The sizes 1 and 3 have as many rows as two pairs.
 SIZES = [2] * 300 + [1, 3, 2, 2] + [2] * 21 + [9, 2, 3, 1, 2] + [2] * 64
 
@@ -36,3 +39,26 @@ def test_kernel_equals_the_dense_product(width, num_nodes, task_count, monkeypat
     x, w = torch.randn(num_nodes, width), torch.from_numpy(w).float()
     assert_close(ops.block_matmul(blocks, x, 0, False), w @ x)
     assert_close(ops.block_matmul(blocks, x, 0, True), w.T @ x)
+
+
+@pytest.mark.parametrize("min_bucket_entries", [0, 2**22])
+def test_portable_buckets_keep_graphs_apart(min_bucket_entries, monkeypatch):
+    monkeypatch.setattr(merging, "_MIN_BUCKET_ENTRIES", min_bucket_entries)
+    graphs = [get_fitted_graph(size) for size in (9, 0, 40, 1, 23, 3, 40)]
+    w = torch.block_diag(*map(multiply_stages, graphs))
+    basis = read_basis(Batch.from_data_list(graphs))
+    x = torch.randn(2, len(w), 3, dtype=torch.float64)
+    expected = torch.stack([w.T @ x, w @ x])
+    x[:, :9] = torch.nan
+    with use_backend("torch"):
+        actual = torch.stack([basis.analyze(x), basis.synthesize(x)])
+    assert_close(actual[:, :, 9:], expected[:, :, 9:])
+
+
+def test_backward_pass_uses_the_backend_of_the_forward_pass():
+    data = get_fitted_graph()
+    x = torch.randn(23, 2, dtype=torch.float64, requires_grad=True)
+    y = read_basis(data).analyze(x)
+    with use_backend("torch"):
+        y.backward(x.detach())
+    assert_close(x.grad, multiply_stages(data) @ x)

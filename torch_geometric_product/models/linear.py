@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_geometric_product import ops
-from torch_geometric_product._validation import validate_integer
+from torch_geometric_product._validation import validate_integer, validate_signal
 from torch_geometric_product.nn._base import check_input, materialize
 
 
 class Linear(torch.nn.Linear):
-    """A linear layer with input validation, fast for many rows of few channels."""
+    """A linear layer that validates its input, and accepts a sparse one."""
 
     def forward(self, x: Tensor) -> Tensor:
-        _validate_signal(x, self.weight.t())
-        return ops.linear(x.to_dense(), self.weight.t(), self.bias)
+        x = validate_signal(x)
+        check_input(x, self.in_features, self.weight)
+        return super().forward(x)
 
 
 class InputLinear(torch.nn.Module):
@@ -38,22 +38,23 @@ class InputLinear(torch.nn.Module):
         torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        _validate_signal(x, self.weight)
-        if x.layout == torch.strided:
-            return ops.linear(self.dropout(x), self.weight, self.bias)
-        x = x.to_sparse_csr()
+        is_sparse = isinstance(x, Tensor) and x.layout != torch.strided and x.dim() == 2
+        if not is_sparse:
+            x = validate_signal(x)
+        check_input(x, self.weight.size(0), self.weight)
+        if not is_sparse:
+            return F.linear(self.dropout(x), self.weight.t(), self.bias)
+        ptr, col, value = _list_rows(x)
         return self.bias + F.embedding_bag(
-            x.col_indices(),
-            self.weight,
-            x.crow_indices(),
-            mode="sum",
-            per_sample_weights=self.dropout(x.values()),
-            include_last_offset=True,
+            col, self.weight, ptr, mode="sum", per_sample_weights=self.dropout(value)
         )
 
 
-def _validate_signal(x: Tensor, weight: Tensor) -> None:
-    if not isinstance(x, Tensor) or x.dim() < 2:
-        actual = list(x.shape) if isinstance(x, Tensor) else type(x)
-        raise TypeError(f"x must be a tensor [..., nodes, channels], but is {actual}")
-    check_input(x, weight.size(0), weight)
+def _list_rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's start, the columns and the values. MPS has no CSR layout."""
+    if x.is_sparse_csr:
+        return x.crow_indices()[:-1], x.col_indices(), x.values()
+    x = x.to_sparse_coo().coalesce()
+    row, col = x.indices()
+    rows = torch.arange(x.size(0), device=x.device)
+    return torch.searchsorted(row, rows), col, x.values()

@@ -6,18 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import BatchNorm1d, ModuleList, ReLU, Sequential
-from torch_geometric.nn import MLP, global_add_pool
+from torch_geometric.nn import MLP
 from torch_geometric.nn.inits import reset
 from torch_geometric.typing import Adj
+from torch_geometric.utils import scatter
 
-from torch_geometric_product._validation import validate_integer
+from torch_geometric_product._migrations.wavelets import migrate_graph_classifier
+from torch_geometric_product._serialization import Serializable
+from torch_geometric_product._spectral_basis import SpectralBasis
+from torch_geometric_product._validation import validate_choice, validate_integer
 from torch_geometric_product.models.linear import InputLinear, Linear
 from torch_geometric_product.nn import WaveletConv
-from torch_geometric_product.wavelets import WaveletBasis
 
 
-class WaveletGraphClassifier(torch.nn.Module):
-    r"""Residual wavelet convolutions, a sum over each graph's nodes, and an MLP.
+class WaveletGraphClassifier(Serializable, torch.nn.Module):
+    r"""Residual wavelet convolutions, a pooling of each graph's nodes, and an MLP.
 
     .. math::
         \mathbf{h} \leftarrow \mathbf{h} + \mathrm{MLP}(\mathrm{conv}(\mathbf{h}) +
@@ -29,6 +32,8 @@ class WaveletGraphClassifier(torch.nn.Module):
         num_layers: The number of residual layers.
         out_channels: The number of classes, or of values to regress.
         dropout: The probability of dropping a channel in the final MLP.
+        aggr: The pooling, ``"sum"`` or ``"mean"``. The mean suits graphs whose
+            sizes vary widely.
         local_conv: Creates, from the numbers of input and output channels, a PyG conv
             that runs beside each wavelet filter: ``GCNConv``, or ``lambda i, o:
             GINEConv(Linear(i, o), edge_dim=3)``. ``forward`` then needs ``edge_index``,
@@ -42,12 +47,15 @@ class WaveletGraphClassifier(torch.nn.Module):
     Example:
         >>> from torch_geometric.data import Batch
         >>> from torch_geometric.datasets import KarateClub
+        >>> from torch_geometric_product import WaveletBasis
         >>> from torch_geometric_product.transforms import MMFWavelets
         >>> data = Batch.from_data_list([MMFWavelets()(KarateClub()[0])] * 3)
         >>> model = WaveletGraphClassifier(34, 16, num_layers=2, out_channels=2)
         >>> model(data.x, WaveletBasis.from_data(data), data.batch).shape
         torch.Size([3, 2])
     """
+
+    _migrate_state = staticmethod(migrate_graph_classifier)
 
     def __init__(
         self,
@@ -57,6 +65,7 @@ class WaveletGraphClassifier(torch.nn.Module):
         out_channels: int,
         *,
         dropout: float = 0.0,
+        aggr: str = "sum",
         local_conv: Callable[[int, int], torch.nn.Module] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -64,12 +73,13 @@ class WaveletGraphClassifier(torch.nn.Module):
         channels = validate_integer(hidden_channels, "hidden_channels", 1)
         layers = range(validate_integer(num_layers, "num_layers", 1))
         out_channels = validate_integer(out_channels, "out_channels", 1)
+        self.aggr = validate_choice(aggr, "aggr", ("sum", "mean"))
         self.embed = InputLinear(in_channels, channels)
         self.convs = ModuleList(
             WaveletConv(
                 channels,
                 channels,
-                local_conv=local_conv(channels, channels) if local_conv else None,
+                local_conv=local_conv and local_conv(channels, channels),
                 **kwargs,
             )
             for _ in layers
@@ -99,7 +109,7 @@ class WaveletGraphClassifier(torch.nn.Module):
     def forward(
         self,
         x: Tensor,
-        basis: WaveletBasis,
+        basis: SpectralBasis,
         batch: Tensor | None = None,
         batch_size: int | None = None,
         *,
@@ -119,4 +129,7 @@ class WaveletGraphClassifier(torch.nn.Module):
             )
         for conv, root, mlp in zip(self.convs, self.roots, self.mlps, strict=True):
             x = x + mlp(conv(x, edge_index, edge_attr, basis=basis) + root(x))
-        return self.head(global_add_pool(x, batch, batch_size))
+        if batch is None:
+            batch = x.new_zeros(x.size(0), dtype=torch.long)
+            batch_size = 1
+        return self.head(scatter(x, batch, dim_size=batch_size, reduce=self.aggr))

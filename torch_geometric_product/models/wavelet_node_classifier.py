@@ -9,13 +9,14 @@ from torch.nn import ModuleList
 from torch_geometric.nn.inits import reset
 from torch_geometric.typing import Adj
 
+from torch_geometric_product._serialization import Serializable
+from torch_geometric_product._spectral_basis import SpectralBasis
 from torch_geometric_product._validation import validate_integer
 from torch_geometric_product.models.linear import InputLinear
 from torch_geometric_product.nn import WaveletConv
-from torch_geometric_product.wavelets import WaveletBasis
 
 
-class WaveletNodeClassifier(torch.nn.Module):
+class WaveletNodeClassifier(Serializable, torch.nn.Module):
     """A linear layer on each node's features, then wavelet convolutions.
 
     One convolution already has the whole graph as its receptive field.
@@ -40,6 +41,7 @@ class WaveletNodeClassifier(torch.nn.Module):
 
     Example:
         >>> from torch_geometric.datasets import KarateClub
+        >>> from torch_geometric_product import WaveletBasis
         >>> from torch_geometric_product.transforms import MMFWavelets
         >>> data = MMFWavelets()(KarateClub()[0])
         >>> model = WaveletNodeClassifier(34, 16, num_layers=1, out_channels=4)
@@ -69,7 +71,7 @@ class WaveletNodeClassifier(torch.nn.Module):
                 channels,
                 out,
                 smoothing=smoothing,
-                local_conv=local_conv(channels, out) if local_conv else None,
+                local_conv=local_conv and local_conv(channels, out),
                 **kwargs,
             )
             for out in [channels] * (depth - 1) + [out_channels]
@@ -82,7 +84,7 @@ class WaveletNodeClassifier(torch.nn.Module):
     def forward(
         self,
         x: Tensor,
-        basis: WaveletBasis,
+        basis: SpectralBasis,
         *,
         edge_index: Adj | None = None,
         edge_attr: Tensor | None = None,

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
@@ -10,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn.parameter import Parameter, UninitializedParameter
+from torch.nn.parameter import UninitializedParameter
 from torch_geometric.nn.inits import reset
 from torch_geometric.typing import Adj
 
-from torch_geometric_product import ops
 from torch_geometric_product._compat import get_edge_mask
-from torch_geometric_product._spectral_basis import AxisBasis, SpectralBasis
+from torch_geometric_product._migrations import wavelets as migrations
+from torch_geometric_product._serialization import Serializable
+from torch_geometric_product._spectral_basis import (
+    MAX_BASIS_ENTRIES,
+    AxisBasis,
+    SpectralBasis,
+)
 from torch_geometric_product._validation import (
-    MAX_CHANNELS,
-    MAX_FILTER_KNOTS,
-    MAX_WAVELET_ENTRIES,
     validate_choice,
     validate_integer,
     validate_signal,
@@ -34,14 +35,16 @@ from torch_geometric_product.nn._sharding import (
     read_sharded_order,
 )
 from torch_geometric_product.product.node_order import NodeOrder
-from torch_geometric_product.wavelets.stages import PAPER_VERSION
 
 _LEVEL_KNOTS = 3
-_KNOT_SHIFT = 1e-3  # log_knots spaces the knots evenly in log(frequency + _KNOT_SHIFT)
-_NO_BASIS, _UNRECORDED_BASIS = 0, -1  # before the first call; in state dicts of 0.1.0
+_KNOT_SHIFT = 1e-3  # the knots are evenly spaced in log(frequency + _KNOT_SHIFT)
+_MAX_KNOTS = 1024  # the layer builds [N, num_knots] weights
+_NO_BASIS = 0  # the basis_checksum before the first call
+
+type _LocalAxis = tuple[AxisBasis, slice]  # with the wavelets of this process's shard
 
 
-class WaveletConv(Layer):
+class WaveletConv(Serializable, Layer):
     r"""The wavelet convolution of Hy and Kondor, *Multiresolution matrix factorization
     and wavelet networks on graphs*, and two lighter forms of it.
 
@@ -63,9 +66,10 @@ class WaveletConv(Layer):
     ============== ============================================ =================
 
     Only ``"spectral"`` works on batches and unseen graphs. Its :math:`a_j` interpolates
-    linearly between learned values at ``num_knots`` frequencies from 0 to 2. The other
-    filters belong to the basis of their first call, and raise ``ValueError`` on any
-    other until ``reset_parameters`` is called.
+    linearly between learned values at ``num_knots`` frequencies from 0 to 2, which are
+    evenly spaced in :math:`\log(\lambda + 0.001)`. The other filters belong to the
+    basis of their first call, and raise ``ValueError`` on any other until
+    ``reset_parameters`` is called.
 
     Args:
         in_channels: The size of each input sample, or -1 to infer it from the input.
@@ -74,9 +78,6 @@ class WaveletConv(Layer):
         num_nodes: The number of nodes, for ``"diagonal"`` and ``"full"``.
         smoothing: :math:`t`. With 0, the layer starts as a linear layer.
         num_knots: The number of frequencies at which ``"spectral"`` learns a value.
-        log_knots: Whether the knots are evenly spaced in :math:`\log(\lambda + 0.001)`,
-            which resolves long-range filters, or else in :math:`\lambda`. A state dict
-            restores this setting.
         num_factors: The number of factors of a product, to make ``"spectral"`` a
             function of each factor's frequency. With 1, it is a function of their mean.
         use_level: Whether ``"spectral"`` is also a function of the wavelet's level.
@@ -96,6 +97,8 @@ class WaveletConv(Layer):
         torch.Size([4, 8, 6, 16])
     """
 
+    _migrate_state = staticmethod(migrations.migrate_conv)
+
     def __init__(
         self,
         in_channels: int,
@@ -105,16 +108,13 @@ class WaveletConv(Layer):
         *,
         smoothing: float = 2.0,
         num_knots: int = 9,
-        log_knots: bool = True,
         num_factors: int = 1,
         use_level: bool = False,
         local_conv: torch.nn.Module | None = None,
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self.out_channels = validate_integer(
-            out_channels, "out_channels", 1, MAX_CHANNELS
-        )
+        self.out_channels = validate_integer(out_channels, "out_channels", 1)
         self.filter = validate_choice(
             filter, "filter", ("spectral", "diagonal", "full")
         )
@@ -122,11 +122,9 @@ class WaveletConv(Layer):
         if not isinstance(smoothing, Real) or not 0 <= float(smoothing) < 1e30:
             raise ValueError(f"smoothing must be a number ≥ 0, but is {smoothing!r}")
         self.smoothing: float = float(smoothing)
-        self.num_knots: int = validate_integer(
-            num_knots, "num_knots", 2, MAX_FILTER_KNOTS
-        )
+        self.num_knots: int = validate_integer(num_knots, "num_knots", 2, _MAX_KNOTS)
         self.num_factors: int = validate_integer(num_factors, "num_factors", 1, 30)
-        self.log_knots: bool = bool(log_knots)
+        self.log_knots: bool = True  # a state dict may have evenly spaced knots
         self.use_level: bool = bool(use_level)
         if use_level and filter != "spectral":
             raise ValueError(
@@ -140,10 +138,14 @@ class WaveletConv(Layer):
                 f"{out_channels}), but is {local_conv!r:.60}"
             )
         self.local_conv: torch.nn.Module | None = local_conv
-        self._basis_checksum: int = _NO_BASIS
+        self.basis_checksum: int = _NO_BASIS
         self.weight: Any = UninitializedParameter()
         self.filter_weight: Any = UninitializedParameter()
-        self.bias: Any = Parameter(torch.zeros(self.out_channels)) if bias else None
+        self.bias: Any = None
+        if bias:
+            self.bias = UninitializedParameter()
+            materialize(self.bias, (self.out_channels,), "use fewer channels")
+            torch.nn.init.zeros_(self.bias)
         if filter != "full":
             self._materialize_filter(1)
         if in_channels != -1:
@@ -156,7 +158,7 @@ class WaveletConv(Layer):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         reset(self.local_conv)
-        self._basis_checksum = _NO_BASIS
+        self.basis_checksum = _NO_BASIS
         if not is_lazy(self.weight):
             torch.nn.init.xavier_uniform_(self.weight)
         for parameter in (self.filter_weight, self.bias):
@@ -178,7 +180,8 @@ class WaveletConv(Layer):
         that of PyG's convs, so that wrappers such as ``GPSConv`` can call the layer.
         """
         if isinstance(edge_index, SpectralBasis) and basis is None:
-            basis, edge_index = edge_index, None
+            basis = edge_index
+            edge_index = None
         basis = self._validate_basis(basis)
         if self.local_conv is not None and edge_index is None:
             raise ValueError(
@@ -197,8 +200,8 @@ class WaveletConv(Layer):
         if is_lazy(self.weight) or is_lazy(self.filter_weight):
             self._materialize(validate_integer(x.size(-1), "x's number of channels", 1))
         check_input(signal, self.weight.size(0), self.weight)
-        if self.filter != "spectral" and self._basis_checksum != basis.checksum:
-            self._basis_checksum = basis.checksum  # at the first call only
+        if self.filter != "spectral" and self.basis_checksum != basis.checksum:
+            self.basis_checksum = basis.checksum  # at the first call only
 
         def apply_gain(c: Tensor, sharding: Sharding) -> Tensor:
             gain = self._compute_gain(basis, node_order, sharding)
@@ -208,13 +211,13 @@ class WaveletConv(Layer):
             return torch.einsum("b...i,...io->b...o", c, matrices)
 
         if self.filter != "full":
-            signal = ops.linear(signal, self.weight)
+            signal = signal @ self.weight
         # With the whole axes first, a split moves to an axis that is transformed.
         axes = sorted(enumerate(basis.axes, 1), key=lambda a: sharding.is_split(a[0]))
         y = _map_coefficients(apply_gain, axes, signal, sharding)
-        y = order.from_canonical(
-            y if self.bias is None else y + self.bias.to(y.dtype), x
-        )
+        if self.bias is not None:
+            y = y + self.bias.to(y.dtype)
+        y = order.from_canonical(y, x)
         if self.local_conv is None:
             return y
         edges = (edge_index,) if edge_attr is None else (edge_index, edge_attr)
@@ -235,7 +238,9 @@ class WaveletConv(Layer):
         order = basis.get_node_order(like)
         gain = self._compute_gain(basis, order, Sharding())
         gain = order.from_canonical(gain[None], like)
-        return gain.unflatten(1, self.weight.shape) if self.filter == "full" else gain
+        if self.filter == "full":
+            return gain.unflatten(1, self.weight.shape)
+        return gain
 
     def _compute_gain(
         self, basis: SpectralBasis, order: NodeOrder, sharding: Sharding
@@ -245,47 +250,43 @@ class WaveletConv(Layer):
         frequency = _compute_outer_sum(
             [axis.frequency[i] for axis, i in zip(basis.axes, index, strict=True)]
         )
-        low_pass = (1 + self.smoothing * frequency[..., None]).reciprocal()
+        low_pass = (1 + self.smoothing * frequency).reciprocal()
         low_pass = low_pass.to(self.filter_weight.dtype)
-        if self.filter != "spectral":
-            is_full = self.filter == "full"
-            gain = self.filter_weight + (self.weight if is_full else 1)
-            gain = order.to_canonical(gain.view(len(gain), -1))[0]
-            return low_pass * gain[*index]
-        weights = self._compute_knot_weights(list(zip(basis.axes, index, strict=True)))
-        if len(weights) == 1:  # scaling [N, knots] costs less than scaling [N, out]
-            weights = [weights[0] * low_pass.view(-1, 1)]
-        # Contracting one factor at a time never builds [N, all knots].
-        gain = 1 + self.filter_weight[None]
-        for weight in weights:
-            gain = (
-                weight @ gain.flatten(1).unflatten(1, (weight.size(1), -1))
-            ).flatten(0, 1)
-        gain = gain.view(*frequency.shape, self.out_channels)
-        return gain if len(weights) == 1 else low_pass * gain
+        if self.filter == "spectral":
+            factors = list(zip(basis.axes, index, strict=True))
+            return self._interpolate_knots(factors, low_pass)
+        gain = self.filter_weight + (self.weight if self.filter == "full" else 1)
+        gain = order.to_canonical(gain.view(len(gain), -1))[0]
+        return low_pass[..., None] * gain[*index]
 
-    def _compute_knot_weights(
-        self, factors: Sequence[tuple[AxisBasis, slice]]
-    ) -> list[Tensor]:
-        """Return ``[wavelets, knots]`` for each of the layer's ``num_factors``."""
-        is_merged = self.num_factors < len(factors)
-        weights = []
-        for axes in [factors] if is_merged else [(axis,) for axis in factors]:
-            frequency = _compute_outer_mean([a.relative_frequency[i] for a, i in axes])
+    def _interpolate_knots(self, factors: list[_LocalAxis], scale: Tensor) -> Tensor:
+        """Return ``scale [n₁, …, nₚ]`` times ``1 + a`` at each wavelet and channel."""
+        gain = 1 + self.filter_weight
+        if self.num_factors == 1:  # scaling [knots, N] costs less than [N, out]
+            weight = self._compute_knot_weights(factors) * scale.flatten()
+            gain = weight.t() @ gain.flatten(0, -2)
+            return gain.view(*scale.shape, self.out_channels)
+        gain = gain[None]
+        for factor in factors:  # one at a time, which never builds [N, all knots]
+            weight = self._compute_knot_weights([factor])
+            gain = gain.flatten(1).unflatten(1, (weight.size(0), -1))
+            gain = (weight.t() @ gain).flatten(0, 1)
+        return scale[..., None] * gain.view(*scale.shape, self.out_channels)
+
+    def _compute_knot_weights(self, factors: list[_LocalAxis]) -> Tensor:
+        """Return ``[knots, wavelets]``, for the mean frequency of these factors."""
+        frequency = _compute_outer_mean([a.relative_frequency[i] for a, i in factors])
+        if self.log_knots:
+            position = (frequency / _KNOT_SHIFT).log1p() / math.log1p(2 / _KNOT_SHIFT)
+        else:
             position = frequency / 2
-            if self.log_knots:
-                position = (frequency / _KNOT_SHIFT).log1p() / math.log1p(
-                    2 / _KNOT_SHIFT
-                )
-            weight = _compute_linear_weights(position, self.num_knots)
-            if self.use_level:
-                level = _compute_outer_mean(
-                    [a.compute_relative_level()[i] for a, i in axes]
-                )
-                level_weight = _compute_linear_weights(level, _LEVEL_KNOTS)
-                weight = (weight[:, :, None] * level_weight[:, None]).flatten(1)
-            weights.append(weight.to(self.filter_weight.dtype))
-        return weights
+        weight = _compute_linear_weights(position, self.num_knots)
+        if self.use_level:
+            levels = [axis.compute_relative_level()[i] for axis, i in factors]
+            level = _compute_outer_mean(levels)
+            weight = weight[:, None] * _compute_linear_weights(level, _LEVEL_KNOTS)
+            weight = weight.flatten(0, 1)
+        return weight.to(self.filter_weight.dtype)
 
     def _validate_basis(self, basis: object) -> SpectralBasis:
         if not isinstance(basis, SpectralBasis):
@@ -310,19 +311,9 @@ class WaveletConv(Layer):
                 f"the layer was created for {self.num_factors} factors, but the basis "
                 f"has {len(basis.axes)}; set num_factors={len(basis.axes)}"
             )
-        if self._basis_checksum == _UNRECORDED_BASIS:
-            if any(axis.version != PAPER_VERSION for axis in basis.axes):
-                message = (
-                    "the layer was trained with release 0.1.0, but basis is from the "
-                    "multiresolution fit; pass the basis that it was trained on, or "
-                    "fit one with matrix='diffusion'"
-                )
-                if self.filter != "spectral":
-                    raise ValueError(message)
-                warnings.warn(message, stacklevel=2)
-        elif (
-            self._basis_checksum != _NO_BASIS and self._basis_checksum != basis.checksum
-        ):
+        if self.basis_checksum == migrations.UNRECORDED_BASIS:
+            migrations.validate_unrecorded_basis(self.filter, basis.axes)
+        elif self.basis_checksum != _NO_BASIS and self.basis_checksum != basis.checksum:
             raise ValueError(
                 f"filter={self.filter!r} was trained on another basis; pass that one, "
                 "which a model saves in its state dict if it holds it as a submodule, "
@@ -332,23 +323,24 @@ class WaveletConv(Layer):
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        is_spectral = self.filter == "spectral"
-        value = int(self.log_knots) if is_spectral else self._basis_checksum
-        state[prefix + self._get_state_key()] = torch.tensor(
-            value, device=self.weight.device
-        )
+        name = self._get_state_name()
+        value = int(getattr(self, name))
+        state[prefix + name] = torch.tensor(value, device=self.weight.device)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
-        value = state.pop(prefix + self._get_state_key(), None)  # state is a copy
+        value = state.pop(prefix + self._get_state_name(), None)  # state is a copy
         super()._load_from_state_dict(state, prefix, *args)
-        if value is None and f"{prefix}filter_weight" in state:  # from release 0.1.0
-            self.log_knots, self._basis_checksum = False, _UNRECORDED_BASIS
-        elif value is not None and self.filter == "spectral":
-            self.log_knots, self._basis_checksum = bool(value), _NO_BASIS
-        elif value is not None:
-            self._basis_checksum = round(float(value))
+        if value is None:
+            if f"{prefix}filter_weight" in state:
+                migrations.migrate_conv_state_dict(self)
+        elif self.filter == "spectral":
+            self.log_knots = bool(value)
+            self.basis_checksum = _NO_BASIS
+        else:
+            self.basis_checksum = round(float(value))
 
-    def _get_state_key(self) -> str:
+    def _get_state_name(self) -> str:
+        """Return the attribute that the state dict holds beside the parameters."""
         return "log_knots" if self.filter == "spectral" else "basis_checksum"
 
     @torch.inference_mode(False)
@@ -405,7 +397,7 @@ def _validate_num_nodes(num_nodes: int | None, filter: str) -> int | None:
         )
     if num_nodes is None:
         return None
-    return validate_integer(num_nodes, "num_nodes", 1, MAX_WAVELET_ENTRIES)
+    return validate_integer(num_nodes, "num_nodes", 1, MAX_BASIS_ENTRIES)
 
 
 def _compute_outer_sum(values: Sequence[Tensor]) -> Tensor:
@@ -413,12 +405,12 @@ def _compute_outer_sum(values: Sequence[Tensor]) -> Tensor:
 
 
 def _compute_outer_mean(values: Sequence[Tensor]) -> Tensor:
-    return (
-        _compute_outer_sum(values).flatten() / len(values) if values[1:] else values[0]
-    )
+    if len(values) == 1:
+        return values[0]
+    return _compute_outer_sum(values).flatten() / len(values)
 
 
 def _compute_linear_weights(position: Tensor, count: int) -> Tensor:
-    """Return the weight of each of ``count`` evenly spaced knots at each position."""
+    """Return ``[count, positions]``: the weights of evenly spaced knots from 0 to 1."""
     knots = torch.arange(count, dtype=position.dtype, device=position.device)
-    return (1 - (position[:, None] * (count - 1) - knots).abs()).clamp(min=0)
+    return (1 - (position * (count - 1) - knots[:, None]).abs()).clamp(min=0)

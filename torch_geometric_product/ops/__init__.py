@@ -1,7 +1,7 @@
 """Differentiable operators, each with its kernels for every backend."""
 
 from torch_geometric_product.ops.backend import get_backend, use_backend
-from torch_geometric_product.ops.block_matmul import block_matmul, move_blocks
+from torch_geometric_product.ops.block_matmul import block_matmul, convert_blocks
 from torch_geometric_product.ops.block_matmul.blocks import Blocks
 from torch_geometric_product.ops.matrix import (
     MAX_DIAGONALS,
@@ -28,13 +28,13 @@ __all__ = [
     "Matrix",
     "Polynomial",
     "block_matmul",
+    "convert_blocks",
     "evaluate_filter",
     "evaluate_mixed_filter",
     "get_accumulator_dtype",
     "get_backend",
     "get_output_dtype",
     "linear",
-    "move_blocks",
     "plan_matrix",
     "polynomial_filter",
     "sddmm",

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -53,8 +53,10 @@ class Backend(NamedTuple):
             weight[s, t]`` to each ``out[t]``, and adds ``bias`` to ``out[0]``.
         gram: ``(left, right)`` gives ``left[s]ᵀ @ right[t]``, in the order
             ``[s, in, t, out]``.
-        block_matmul: ``(blocks, x, transpose)`` gives ``W x`` or ``Wᵀ x``. Without
-            it, the blocks are merged into a few matrices.
+        prepare_blocks: ``(blocks, device)`` gives the operands of the block product.
+            Without it, they are ``blocks.flatten()``.
+        block_matmul: ``(operands, x, transpose)`` gives ``W x`` or ``Wᵀ x``. Without
+            it, the operands are a few merged matrices.
         plan_filter: Returns a single kernel for a whole polynomial filter, or ``None``
             if it has none for this input.
     """
@@ -67,7 +69,8 @@ class Backend(NamedTuple):
     pack_terms: Callable[[BasisTerms], BasisTerms]
     project_channels: Callable[[BasisTerms, Tensor, Tensor | None, BasisTerms], None]
     gram: Callable[[BasisTerms, BasisTerms], Tensor]
-    block_matmul: Callable[[Blocks, Tensor, bool], Tensor] | None = None
+    prepare_blocks: Callable[[Blocks, torch.device], Any] | None = None
+    block_matmul: Callable[[Any, Tensor, bool], Tensor] | None = None
     plan_filter: FilterPlanner | None = None
 
 
@@ -112,16 +115,18 @@ def get_backend(tensor: Tensor) -> Backend:
     elif _selected_name == "triton":
         is_interpreted = tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"
         name = "triton" if tensor.is_cuda or is_interpreted else name
-    return _get_constant_backend(name)
+    return load_backend(name)
 
 
 @torch.compiler.assume_constant_result
-def _get_constant_backend(name: str) -> Backend:
+def load_backend(name: str) -> Backend:
+    """Return the backend with this name, whichever one is selected."""
     return _LOADERS[name]()
 
 
 @functools.cache
 def _load_torch() -> Backend:
+    from torch_geometric_product.ops.block_matmul import _torch as block_kernels
     from torch_geometric_product.ops.polynomial_filter import _torch as filter_kernels
     from torch_geometric_product.ops.spmm import _torch as spmm_kernels
 
@@ -134,6 +139,7 @@ def _load_torch() -> Backend:
         pack_terms=filter_kernels.pack_terms,
         project_channels=filter_kernels.project_channels,
         gram=filter_kernels.gram,
+        prepare_blocks=block_kernels.merge_stages,
     )
 
 
@@ -170,6 +176,7 @@ def _load_triton() -> Backend:
         pack_terms=filter_kernels.pack_terms,
         project_channels=filter_kernels.project_channels,
         gram=filter_kernels.gram,
+        prepare_blocks=block_kernels.prepare_blocks,
         block_matmul=block_kernels.block_matmul,
     )
 

@@ -9,6 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import CenteredNorm
 from torch_geometric.data import Data
 
+from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import MAX_PLOT_EDGES, validate_integer
 from torch_geometric_product.plot._positions import compute_node_positions
 from torch_geometric_product.wavelets import WaveletBasis
@@ -27,8 +28,9 @@ def plot_wavelet(
             plot follow those in the graph.
         ax: The axes to draw on. The default is the current axes.
     """
-    basis, graph = WaveletBasis.from_data(data), read_edges(data, False)
-    size, pairs = graph.num_nodes, graph.edge_index.t().cpu().numpy()
+    basis = WaveletBasis.from_data(data)
+    size = basis.num_nodes
+    pairs = to_array(read_edges(data, False).edge_index.t().cpu())
     index = validate_integer(index, "index", 0, size - 1)
     if max(size, len(pairs)) > MAX_PLOT_EDGES:
         raise ValueError(
@@ -38,14 +40,14 @@ def plot_wavelet(
         )
     edges = np.unique(np.sort(pairs), axis=0)
     positions = compute_node_positions(pos, size, edges)
-    values = basis.wavelets([index])[:, 0].cpu().numpy()
+    values = to_array(basis.wavelets([index])[:, 0].cpu())
     area = min(90, 4000 / size) * (0.15 + np.abs(values) / np.abs(values).max())
 
-    ax = plt.gca() if ax is None else ax
+    ax = ax or plt.gca()
     ax.add_collection(LineCollection(list(positions[edges]), color="0.8", lw=0.8))
     x, y = positions.T
     style: dict[str, Any] = {"edgecolors": "0.4", "linewidths": 0.4, "zorder": 3}
-    ax.scatter(x, y, area, values, cmap="RdBu_r", norm=CenteredNorm(), **style)
+    ax.scatter(x, y, s=area, c=values, cmap="RdBu_r", norm=CenteredNorm(), **style)
     kind = "father" if basis.is_father[index] else f"level {basis.level[index]}"
     ax.set_title(f"{kind}, frequency {basis.frequency[index]:.2g}", size="medium")
     ax.set_aspect("equal")

@@ -10,13 +10,13 @@ from torch_geometric_product import ops
 from torch_geometric_product._graph_io import Edges, WeightKey
 from torch_geometric_product._migrations.mmf import migrate_add_wavelet_pe
 from torch_geometric_product._serialization import Serializable
+from torch_geometric_product._spectral_basis import validate_entry_count
 from torch_geometric_product._validation import validate_integer
 from torch_geometric_product.transforms._batch import add_graph_attributes
 from torch_geometric_product.wavelets import storage
 from torch_geometric_product.wavelets.fit import WaveletConfig, validate_node_count
 from torch_geometric_product.wavelets.laplacian import symmetrize_edges
 from torch_geometric_product.wavelets.multiresolution.coarsening import MAX_CORE_SIZE
-from torch_geometric_product.wavelets.stages import validate_entry_count
 
 
 class AddWaveletPE(Serializable, BaseTransform):

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch_geometric.data import Data
 
-from torch_geometric_product import ops
-from torch_geometric_product._spectral_basis import SpectralBasis, evaluate_response
+from torch_geometric_product._compat import suspend_tracing
+from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._migrations.wavelets import (
+    _fit_axes,  # noqa: F401 (pickles)
+    migrate_basis,
+    refit_missing_basis,
+)
+from torch_geometric_product._serialization import Serializable, State
+from torch_geometric_product._spectral_basis import (
+    SpectralBasis,
+    evaluate_response,
+    validate_entry_count,
+)
 from torch_geometric_product._validation import (
     to_tensor,
     validate_indices,
@@ -20,27 +32,19 @@ from torch_geometric_product._validation import (
 )
 from torch_geometric_product.product import NearProductGraph, ProductGraph
 from torch_geometric_product.product.node_order import NodeOrder
-from torch_geometric_product.wavelets import storage
+from torch_geometric_product.wavelets import checkpoint, storage
+from torch_geometric_product.wavelets.axis import WaveletAxis
+from torch_geometric_product.wavelets.filter import SpectralFilter
 from torch_geometric_product.wavelets.fit import (
     WaveletConfig,
     build_identity,
     validate_node_count,
 )
 from torch_geometric_product.wavelets.laplacian import UndirectedGraph, symmetrize_edges
-from torch_geometric_product.wavelets.stages import (
-    FactorBasis,
-    build_factor_basis,
-    build_kronecker_product,
-    validate_entry_count,
-)
+from torch_geometric_product.wavelets.stages import build_kronecker_product
 
 
-class WaveletAxis(FactorBasis):
-    def transform(self, x: Tensor, dim: int, transpose: bool) -> Tensor:
-        return ops.block_matmul(self.blocks, x, dim, transpose)
-
-
-class WaveletBasis(SpectralBasis[WaveletAxis]):
+class WaveletBasis(Serializable, SpectralBasis[WaveletAxis]):
     r"""The orthogonal matrix :math:`W` whose columns are a graph's MMF wavelets.
 
     Create a basis with :meth:`from_data` or :meth:`from_product`. There is one wavelet
@@ -48,7 +52,8 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
     product also ``[..., n₁, …, nₚ, C]``. A vector ``[N]`` is one channel.
 
     The basis is a module without parameters. A model that holds it saves it in its
-    state dict, and moves it with ``to``, which works in place.
+    state dict, and moves it with ``to``, which works in place. A state dict of another
+    graph leaves the basis unchanged.
 
     Example:
         >>> basis = WaveletBasis.from_product(ProductGraph.grid(8, 6))
@@ -58,12 +63,17 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
     """
 
     _version = 2  # of the state dict; version 1 holds no basis
+    _derived_names = "_order", "_order_checksum", "_filter"
+    _migrate_state = staticmethod(migrate_basis)
 
     def __init__(
-        self, axes: Sequence[FactorBasis], order: NodeOrder | None = None
+        self,
+        axes: Sequence[WaveletAxis],
+        order: NodeOrder | None = None,
+        fit_arguments: State | None = None,
     ) -> None:
-        super().__init__([WaveletAxis(*axis) for axis in axes], order)
-        self._refit_axes: Callable[[], list[FactorBasis]] | None = None
+        super().__init__(axes, order)
+        self.fit_arguments = fit_arguments
 
     @classmethod
     @torch.compiler.disable
@@ -74,8 +84,10 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
         The basis is validated against the edges on the CPU, and returned on the device
         of ``data``. A missing, stale or corrupted basis raises ``ValueError``.
         """
-        basis, device = cls([storage.read_attributes(data)]), data.wavelet_weight.device
-        return basis if device.type == "cpu" else basis.to(device)
+        basis = cls([storage.read_attributes(data)])
+        if data.wavelet_weight.is_cpu:
+            return basis
+        return basis.to(data.wavelet_weight.device)
 
     @classmethod
     @torch.inference_mode(False)
@@ -97,14 +109,17 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
             matrix: As in ``MMFWavelets``, like all the other arguments. They apply to
                 each factor.
         """
-        config = WaveletConfig(matrix, normalization, entries_per_node, dtype, options)
+        arguments = {
+            "matrix": matrix,
+            "normalization": normalization,
+            "entries_per_node": entries_per_node,
+            "dtype": dtype,
+            "options": options,
+        }
         _validate_product(graph)
         factors = [symmetrize_edges(factor.edges()) for factor in graph.factors]
-        basis = cls(_fit_axes(config, factors), graph.node_order)
-        if (config.matrix, normalization, entries_per_node) == (None, "sym", None):
-            previous_default = WaveletConfig("diffusion", "sym", None, dtype, options)
-            basis._refit_axes = functools.partial(_fit_axes, previous_default, factors)
-        return basis.to(graph[0].edge_index.device)
+        basis = cls(_fit_graphs(factors, arguments), graph.node_order, arguments)
+        return basis.to(graph[0].device)
 
     @classmethod
     @torch.inference_mode(False)
@@ -112,14 +127,15 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
         """Return single nodes, all at frequency 0: a control that ignores the edges."""
         size = validate_integer(num_nodes, "num_nodes")
         validate_node_count(size)
-        return cls([build_factor_basis(build_identity(size, np.dtype(np.float32)))])
+        graph = UndirectedGraph(np.empty((0, 2), np.int64), np.empty(0), size)
+        wavelets = build_identity(size, np.dtype(np.float32))
+        return cls([storage.build_axis(wavelets, graph)])
 
     @property
     def num_levels(self) -> int:
         """The number of levels of mother wavelets; in a batch, the maximum."""
-        return max(
-            int(a.max_level.max()) - 1 if len(a.max_level) else 0 for a in self.axes
-        )
+        levels = [int(axis.level.max()) for axis in self.axes if len(axis.level)]
+        return max(levels, default=1) - 1
 
     @property
     def level(self) -> Tensor:
@@ -150,27 +166,55 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
         """Return the approximation at ``level - 1`` minus that at ``level``."""
         return self._scale_coefficients(x, self._select_mothers(level))
 
-    def filter(self, x: Tensor, response: Callable[[Tensor], Tensor]) -> Tensor:
-        r"""Return :math:`W g(\lambda) W^\top x`, which approximates :math:`g(L) x`.
+    @torch.compiler.disable
+    def filter(
+        self, x: Tensor, response: Callable[[Tensor], Tensor], *, tolerance: float = 0.1
+    ) -> Tensor:
+        r"""Return :math:`g(L) x`, where L is the Laplacian of the fit.
+
+        The result comes from a Chebyshev polynomial, or for a long-range filter from
+        :math:`W g(\lambda) W^\top x`, if that is within ``tolerance``. The first call
+        with each response measures that error, at about the cost of the polynomial.
 
         Args:
             x: The signal.
-            response: :math:`g`, which maps ``frequency`` to gains of shape ``[N]``, or
-                ``[N, C]`` for one filter a channel. It may have parameters.
+            response: :math:`g`, an elementwise function from M frequencies to gains of
+                shape ``[M]``, or ``[M, C]`` for one filter a channel. It may have
+                parameters.
+            tolerance: The largest relative error for white noise. A polynomial has at
+                most a twentieth of it.
 
         Example:
             >>> path = ProductGraph.grid(9)
             >>> basis = WaveletBasis.from_product(path, normalization=None)
-            >>> basis.filter(torch.arange(9.0), lambda f: 1 / (1 + 1e6 * f)).round()
+            >>> basis.filter(torch.arange(9.0), lambda f: 1 / (1 + 1e3 * f)).round()
             tensor([4., 4., 4., 4., 4., 4., 4., 4., 4.])
         """
+        if not isinstance(tolerance, Real) or not 1e-6 <= float(tolerance) <= 1:
+            raise ValueError(f"tolerance must be from 1e-6 to 1, but is {tolerance!r}")
+        if any(axis.graph is None for axis in self.axes):
+            warnings.warn(
+                "the basis was pickled without its edges, so filter only scales the "
+                "coefficients, which is inexact for a short-range response; create the "
+                "basis again with from_data or from_product",
+                stacklevel=3,
+            )
+        elif self.num_nodes and not self.axes[0].frequency.is_meta:
+            apply_filter = functools.partial(
+                self._get_filter().apply,
+                basis=self,
+                response=response,
+                tolerance=float(tolerance),
+            )
+            return self._apply_on_grid(x, apply_filter)
         channels = x.size(-1) if isinstance(x, Tensor) and x.dim() > 1 else 1
         gain = evaluate_response(response, [self.frequency], channels)
         return self._scale_coefficients(x, gain)
 
     def wavelets(self, index: ArrayLike) -> Tensor:
         """Return the columns ``W[:, index]`` as ``[N, m]``, for indices or a mask."""
-        index, size = to_tensor(index, "index"), self.num_nodes
+        index = to_tensor(index, "index")
+        size = self.num_nodes
         if index.dtype == torch.bool and index.shape == (size,):
             index = index.nonzero()
         index = validate_indices(index, "index").flatten()
@@ -182,8 +226,9 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
 
     def mother_wavelets(self, level: int | None = None) -> Tensor:
         """Return the mother wavelets of one level, or of all, as dense columns."""
-        mask = ~self.is_father if level is None else self._select_mothers(level)
-        return self.wavelets(mask)
+        if level is None:
+            return self.wavelets(~self.is_father)
+        return self.wavelets(self._select_mothers(level))
 
     def father_wavelets(self) -> Tensor:
         """Return the father wavelets as dense columns."""
@@ -191,9 +236,9 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
 
     def matrix(self) -> Tensor:
         """Build W as a sparse COO tensor, which is far larger than the stored basis."""
-        matrix = build_kronecker_product(self.axes)
+        matrix = build_kronecker_product([axis.blocks for axis in self.axes])
         if self._order.position is not None:
-            order = self._order.position.cpu().numpy()
+            order = to_array(self._order.position.cpu())
             matrix = matrix[order][:, order]
         matrix.sort_indices()
         matrix = matrix.tocoo(copy=False)
@@ -210,56 +255,94 @@ class WaveletBasis(SpectralBasis[WaveletAxis]):
         level = validate_integer(level, "level", 1, 2**31)
         return ~self.is_father & (self.level == level)
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
-    ) -> None:
+    def _get_filter(self) -> SpectralFilter:
+        if self._filter is None:
+            with suspend_tracing(), torch.inference_mode(False):
+                self._filter = SpectralFilter(self)
+        return self._filter
+
+    def _set_axes(self, axes: Sequence[WaveletAxis], order: NodeOrder | None) -> None:
+        super()._set_axes(axes, order)
+        self._filter: SpectralFilter | None = None
+
+    def _convert_constants(self, convert: Callable[[Tensor], Tensor]) -> None:
+        frequency = self.axes[0].frequency
+        super()._convert_constants(convert)
+        if self.axes[0].frequency is not frequency:
+            self._filter = None
+
+    def _save_to_state_dict(self, state: State, prefix: str, keep_vars: bool) -> None:
         for i, axis in enumerate(self.axes):
-            for name, tensor in storage.build_state(axis).items():
-                destination[f"{prefix}{name}_{i}"] = tensor
+            for name, tensor in checkpoint.build_state(axis).items():
+                state[f"{prefix}{name}_{i}"] = tensor
 
     @torch.inference_mode(False)
     def _load_from_state_dict(
         self,
-        state_dict: dict[str, Tensor],
+        state: State,
         prefix: str,
-        local_metadata: dict[str, Any],
+        metadata: State,
         strict: bool,
         missing_keys: list[str],
         *arguments: Any,
     ) -> None:
-        keys = [
-            {name: f"{prefix}{name}_{i}" for name in storage.STATE_NAMES}
-            for i in range(len(self.axes))
-        ]
-        missing = [k for axis in keys for k in axis.values() if k not in state_dict]
-        is_absent = len(missing) == len(keys) * len(storage.STATE_NAMES)
-        axes: Sequence[FactorBasis] = self.axes
-        if not missing:
-            states = ({n: state_dict[k] for n, k in axis.items()} for axis in keys)
-            axes = tuple(map(storage.read_state, states, self.shape, strict=True))
-        elif not is_absent or local_metadata.get("version", 1) > 1:
+        keys = _list_state_keys(state, prefix, len(self.axes))
+        missing = [key for axis in keys for key in axis.values() if key not in state]
+        # state is a copy, and torch reports the keys that remain in it.
+        stored = [{n: state.pop(k, None) for n, k in axis.items()} for axis in keys]
+        is_absent = len(missing) == sum(map(len, keys))
+        if is_absent and metadata.get("version", 1) == 1:
+            self._refit_for_old_state()
+        elif missing:
             missing_keys += missing
-        elif self._refit_axes is not None:
-            warnings.warn(
-                "the state dict holds no wavelet basis, as in release 0.1.0, so the "
-                "basis is refitted with that release's default, matrix='diffusion'",
-                stacklevel=2,
-            )
-            axes = tuple(self._refit_axes())
-        like = self.axes[0].frequency
-        axes = [axis.convert_tensors(lambda t: t.to(like)) for axis in axes]
-        self.axes = tuple(WaveletAxis(*axis) for axis in axes)
-        known = {key for axis in keys for key in axis.values()}
-        others = {k: v for k, v in state_dict.items() if k not in known}
+        elif len(stored) == len(self.axes):
+            axes = map(checkpoint.load_state, self.axes, stored, strict=True)
+            self._set_axes(list(axes), self._order)
         super()._load_from_state_dict(
-            others, prefix, local_metadata, strict, missing_keys, *arguments
+            state, prefix, metadata, strict, missing_keys, *arguments
         )
 
+    def _refit_for_old_state(self) -> None:
+        graphs: list[Any] = [axis.graph for axis in self.axes]
+        like = self.axes[0].frequency
+        fit_axes = functools.partial(_fit_graphs, graphs)
+        if axes := refit_missing_basis(self.fit_arguments, fit_axes):
+            self._set_axes(axes, self._order)
+            self.to(like)
 
-def _fit_axes(
-    config: WaveletConfig, factors: list[UndirectedGraph]
-) -> list[FactorBasis]:
-    return [build_factor_basis(config.fit_basis(factor)) for factor in factors]
+    def __getstate__(self) -> State:
+        axes = [checkpoint.pack_axis(axis) for axis in self.axes]
+        return super().__getstate__() | {"axes": axes, "position": self._order.position}
+
+    @torch.inference_mode(False)
+    def _derive_attributes(self) -> None:
+        stored: Any = self.axes
+        axes = [checkpoint.unpack_axis(state) for state in stored]
+        order = None
+        if (position := self.position) is not None:
+            shape = tuple(len(axis.level) for axis in axes)
+            order = NodeOrder(shape, position, position.argsort())
+        del self.position
+        self._set_axes(axes, order)
+
+    def __deepcopy__(self, _: dict[int, object]) -> Self:
+        """Share the axes, which are immutable."""
+        copy = type(self)(self.axes, self._order, self.fit_arguments)
+        return copy.train(self.training)
+
+
+def _fit_graphs(graphs: list[UndirectedGraph], arguments: State) -> list[WaveletAxis]:
+    config = WaveletConfig(**arguments)
+    return [storage.build_axis(config.fit_basis(graph), graph) for graph in graphs]
+
+
+def _list_state_keys(state: State, prefix: str, default: int) -> list[dict[str, str]]:
+    """Return the keys of each stored axis, or of ``default`` axes if there is none."""
+    count = sum(key.startswith(f"{prefix}wavelet_weight_") for key in state)
+    return [
+        {name: f"{prefix}{name}_{i}" for name in checkpoint.STATE_NAMES}
+        for i in range(count or default)
+    ]
 
 
 def _validate_product(graph: ProductGraph) -> None:

@@ -7,7 +7,6 @@ import torch
 from numpy import ndarray
 
 from torch_geometric_product import ops
-from torch_geometric_product.ops.block_matmul.blocks import sort_by_stage
 from torch_geometric_product.wavelets._lazy import kernels
 
 
@@ -31,7 +30,9 @@ class Entries(NamedTuple):
 
     def to_blocks(self, bounds: ndarray) -> ops.Blocks:
         """Validate the entries, and return a copy of them as blocks."""
-        weight_ptr, node, node_ptr = np.empty((3, len(self.weight) + 1), np.int64)
+        weight_ptr = np.empty(len(self.weight) + 1, np.int64)
+        node_ptr = np.empty_like(weight_ptr)
+        node = np.empty_like(weight_ptr, np.int32)
         num_nodes = int(bounds[0, -1])
         count = kernels.find_blocks(
             entries=(*self.index, self.stage),
@@ -41,15 +42,18 @@ class Entries(NamedTuple):
         )
         if count < 0:
             raise_corrupted("wavelet_index and wavelet_stage do not list square blocks")
-        node_ptr = node_ptr[: count + 1]
-        arrays = (
-            self.weight.copy(),
-            weight_ptr[: count + 1].copy(),
-            node[: node_ptr[-1]].copy(),
-            node_ptr.copy(),
-            *sort_by_stage(self.stage[weight_ptr[:count]], np.diff(node_ptr)),
+        weight_ptr.resize(count + 1, refcheck=False)  # in place, without a copy
+        node_ptr.resize(count + 1, refcheck=False)
+        node.resize(node_ptr[-1], refcheck=False)
+        return ops.Blocks(
+            size=num_nodes,
+            weight=torch.from_numpy(self.weight.copy()),
+            weight_ptr=torch.from_numpy(weight_ptr),
+            node=torch.from_numpy(node),
+            node_ptr=torch.from_numpy(node_ptr),
+            stage=self.stage.take(weight_ptr[:-1]),
+            graph_ptr=bounds[0].copy(),
         )
-        return ops.Blocks(num_nodes, *map(torch.from_numpy, arrays))
 
     def get_bounds(self, num_nodes: int) -> ndarray:
         """Return the ``bounds`` of a single graph."""

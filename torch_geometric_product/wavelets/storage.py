@@ -1,10 +1,11 @@
-"""Stores a basis in the attributes of a ``Data`` or in a state dict, and validates it.
+"""Stores a basis in the attributes of a ``Data``, and validates it.
 
 docs/formats.md describes the format. A change to it, the checksums included, needs a
 new version, and every earlier version must still be read.
 """
 
 import copy
+import zlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,6 +23,7 @@ from torch_geometric_product._graph_io import (
 )
 from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product.wavelets._lazy import kernels
+from torch_geometric_product.wavelets.axis import WaveletAxis
 from torch_geometric_product.wavelets.entries import (
     Entries,
     raise_corrupted,
@@ -31,13 +33,11 @@ from torch_geometric_product.wavelets.laplacian import UndirectedGraph, symmetri
 from torch_geometric_product.wavelets.stages import (
     MULTIRESOLUTION_VERSION,
     PAPER_VERSION,
-    FactorBasis,
     Wavelets,
-    build_factor_basis,
 )
 
-_TENSOR_NAMES = [f"wavelet_{name}" for name in (*Entries._fields, "frequency", "level")]
-STATE_NAMES = [*_TENSOR_NAMES, "wavelet_version"]
+TENSOR_NAMES = [f"wavelet_{name}" for name in (*Entries._fields, "frequency", "level")]
+_GRAPH_NAMES = "edge_index", "edge_weight", "weight"
 _VERSIONS = str(PAPER_VERSION), str(MULTIRESOLUTION_VERSION)
 _HINT = "apply MMFWavelets after every step that changes the nodes, edges or weights"
 
@@ -58,7 +58,9 @@ def choose_stored_key(data: Data, weight: WeightKey) -> str | None:
     # A batch keeps an attribute that it was collated with, or it cannot be separated.
     is_required = isinstance(data, Batch) and "wavelet_key" in data
     is_implied = weight is None and key == _get_implied_key(data)
-    return None if is_implied and not is_required else key or ""
+    if is_implied and not is_required:
+        return None
+    return key or ""
 
 
 def build_attributes(
@@ -73,15 +75,18 @@ def build_attributes(
     while size and any(len(entries.weight) in (n, n + size) for n in counts):
         entries = entries.append_identity()
     bounds = entries.get_bounds(size)
-    (graph_checksum,) = _compute_graph_checksums(graph, (frequency, level), bounds)
+    (graph_checksum,) = compute_graph_checksums(graph, (frequency, level), bounds)
     (entry_checksum,) = entries.compute_checksums(bounds)
     # The header is a string, which PyG never treats as a node or edge attribute.
     header = f"{version} {size} {len(entries.weight)} {graph_checksum} {entry_checksum}"
-    tensors = _to_tensors([*entries, frequency, level], edges.edge_index.device)
+    tensors = {
+        name: torch.from_numpy(array).to(edges.edge_index.device)
+        for name, array in zip(TENSOR_NAMES, [*entries, frequency, level], strict=True)
+    }
     return {**tensors, "wavelet_header": header}
 
 
-def read_attributes(data: Data) -> FactorBasis:
+def read_attributes(data: Data) -> WaveletAxis:
     """Return the validated basis of a graph or of a batch, on the CPU."""
     _validate_data(data)
     if "wavelet_header" not in data:
@@ -89,14 +94,15 @@ def read_attributes(data: Data) -> FactorBasis:
             "data has no wavelet basis; add one with data = MMFWavelets()(data), or "
             "give MMFWavelets to the dataset as its pre_transform"
         )
-    keys = _flatten_strings(data.wavelet_key) if "wavelet_key" in data else []
-    edges = read_edges(data, (keys[0] or False) if keys else _get_implied_key(data))
+    key = _get_implied_key(data)
+    if "wavelet_key" in data and (keys := _flatten_strings(data.wavelet_key)):
+        key = keys[0] or False
+    data = _copy_to_host(data, [*TENSOR_NAMES, *_GRAPH_NAMES, key])
+    edges = read_edges(data, key)
     version, bounds, expected = _parse_headers(data.wavelet_header, edges.num_nodes)
-    entries, frequency, level = _read_tensors(data.to_dict(), *bounds[:, -1])
+    entries, frequency, level = read_tensors(data.to_dict(), *bounds[:, -1])
     graph = symmetrize_edges(edges)
-    is_stale = (
-        _compute_graph_checksums(graph, (frequency, level), bounds) != expected[0]
-    )
+    is_stale = compute_graph_checksums(graph, (frequency, level), bounds) != expected[0]
     if is_stale.any():
         prefix = f"graph {is_stale.argmax()} of " * (len(is_stale) > 1)
         raise ValueError(
@@ -107,32 +113,38 @@ def read_attributes(data: Data) -> FactorBasis:
     if (checksums != expected[1]).any():
         raise_corrupted("wavelet_index, wavelet_weight or wavelet_stage has changed")
     wavelets = Wavelets(entries.to_blocks(bounds), frequency, level, version)
-    return build_factor_basis(wavelets, bounds, checksums)
+    return WaveletAxis.from_wavelets(wavelets, combine_checksums(checksums), graph)
 
 
-def build_state(axis: FactorBasis) -> dict[str, Tensor]:
-    """Return the tensors of ``STATE_NAMES``, on the device of ``axis``."""
-    device = axis.level.device
-    entries = Entries.from_blocks(axis.blocks)
-    frequency = to_array(axis.frequency.cpu()).copy()
-    tensors = _to_tensors(
-        [*entries, frequency, to_array(axis.level.cpu().int())], device
-    )
-    version = torch.tensor([axis.version, axis.checksum], device=device)
-    return {**tensors, "wavelet_version": version}
+def build_axis(wavelets: Wavelets, graph: UndirectedGraph) -> WaveletAxis:
+    """Return the axis that :func:`read_attributes` would read for these wavelets."""
+    entries = Entries.from_blocks(wavelets.blocks)
+    checksums = entries.compute_checksums(entries.get_bounds(graph.num_nodes))
+    return WaveletAxis.from_wavelets(wavelets, combine_checksums(checksums), graph)
 
 
-def read_state(state: Mapping[str, Tensor], num_nodes: int) -> FactorBasis:
-    """Return the basis of ``num_nodes`` nodes that :func:`build_state` stored."""
-    header = _read_array(state, "wavelet_version", (2,), torch.int64)
-    version, checksum = header.tolist()
-    _validate_version(str(version))
-    num_entries = state["wavelet_stage"].numel()
-    entries, frequency, level = _read_tensors(state, num_nodes, num_entries)
-    bounds = entries.get_bounds(num_nodes)
-    wavelets = Wavelets(entries.to_blocks(bounds), frequency, level, version)
-    axis = build_factor_basis(wavelets, bounds, entries.compute_checksums(bounds))
-    return axis._replace(checksum=checksum)
+def combine_checksums(checksums: ndarray) -> int:
+    return zlib.crc32(checksums.astype("<i8"))
+
+
+def _copy_to_host(data: Data, names: list[WeightKey]) -> Data:
+    """Transfer these attributes as one buffer, since each transfer waits for a GPU."""
+    tensors = {
+        name: value
+        for name, value in data.to_dict().items()
+        if name in names and type(value) is Tensor and value.layout == torch.strided
+        if not value.is_cpu and value.numel()
+    }
+    if len({tensor.device for tensor in tensors.values()}) != 1:
+        return data
+    # In decreasing size of their elements, all tensors are aligned.
+    items = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    parts = [t.detach().contiguous().view(-1).view(torch.uint8) for _, t in items]
+    copies = torch.cat(parts).cpu().split([len(part) for part in parts])
+    data = copy.copy(data)
+    for (name, tensor), part in zip(items, copies, strict=True):
+        data[name] = part.view(tensor.dtype).view(tensor.shape)
+    return data
 
 
 def _validate_data(data: object) -> None:
@@ -144,7 +156,7 @@ def _validate_data(data: object) -> None:
         )
 
 
-def _validate_version(version: str) -> None:
+def validate_version(version: str) -> None:
     if version not in _VERSIONS:
         raise ValueError(
             f"the wavelet basis has the format version {version!r}, but this release "
@@ -161,13 +173,8 @@ def _get_implied_key(data: Data) -> WeightKey:
     return next((key for key in ("edge_weight", "weight") if key in keys), False)
 
 
-def _to_tensors(arrays: list[ndarray], device: torch.device) -> dict[str, Tensor]:
-    tensors = (torch.from_numpy(array).to(device) for array in arrays)
-    return dict(zip(_TENSOR_NAMES, tensors, strict=True))
-
-
 @np.errstate(over="ignore")  # hashes wrap around, also under NUMBA_DISABLE_JIT
-def _compute_graph_checksums(
+def compute_graph_checksums(
     graph: UndirectedGraph, node_values: tuple[ndarray, ndarray], bounds: ndarray
 ) -> ndarray:
     """Return for each graph a sum over its edges, frequencies and levels.
@@ -186,7 +193,7 @@ def _parse_headers(value: object, num_nodes: int) -> tuple[int, ndarray, ndarray
     headers = _flatten_strings(value)
     fields = " ".join(headers).split()
     for version in set(fields[::5]):
-        _validate_version(version)
+        validate_version(version)
     try:
         table = np.array([*map(int, fields)], np.int64).reshape(len(headers), 5)
     except ValueError, OverflowError:
@@ -203,24 +210,23 @@ def _parse_headers(value: object, num_nodes: int) -> tuple[int, ndarray, ndarray
     return int(table[:, 0].max(initial=PAPER_VERSION)), bounds, table[:, 3:].T
 
 
-def _read_tensors(
+def read_tensors(
     tensors: Mapping[str, object], num_nodes: int, num_entries: int
 ) -> tuple[Entries, ndarray, ndarray]:
     """Return the entries, frequencies and levels, with validated shapes and dtypes."""
     weight = tensors.get("wavelet_weight")
-    stored_dtype = weight.dtype if isinstance(weight, Tensor) else torch.float32
-    dtype = ops.get_accumulator_dtype(stored_dtype)
+    dtype = ops.get_accumulator_dtype(getattr(weight, "dtype", torch.float32))
     entries = Entries(
-        _read_array(tensors, "wavelet_index", (2, num_entries), torch.int32),
-        _read_array(tensors, "wavelet_weight", (num_entries,), dtype),
-        _read_array(tensors, "wavelet_stage", (num_entries,), torch.int16),
+        read_array(tensors, "wavelet_index", (2, num_entries), torch.int32),
+        read_array(tensors, "wavelet_weight", (num_entries,), dtype),
+        read_array(tensors, "wavelet_stage", (num_entries,), torch.int16),
     )
-    frequency = _read_array(tensors, "wavelet_frequency", (num_nodes,), dtype)
-    level = _read_array(tensors, "wavelet_level", (num_nodes,), torch.int32)
+    frequency = read_array(tensors, "wavelet_frequency", (num_nodes,), dtype)
+    level = read_array(tensors, "wavelet_level", (num_nodes,), torch.int32)
     return entries, frequency, level
 
 
-def _read_array(
+def read_array(
     tensors: Mapping[str, object], name: str, shape: tuple[int, ...], dtype: torch.dtype
 ) -> ndarray:
     value = tensors.get(name)

@@ -6,100 +6,102 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_geometric_product._compat import is_func_transform_active
-from torch_geometric_product.ops.backend import get_backend
-from torch_geometric_product.ops.block_matmul._torch import merge_stages
+from torch_geometric_product._compat import is_func_transform_active, suspend_tracing
+from torch_geometric_product.ops.backend import get_backend, load_backend
+from torch_geometric_product.ops.block_matmul._torch import multiply_merged
 from torch_geometric_product.ops.block_matmul.blocks import Blocks
 from torch_geometric_product.ops.library import register_operator, vmap_by_reshape
 from torch_geometric_product.ops.matrix import get_accumulator_dtype
-from torch_geometric_product.ops.polynomial_filter import get_output_dtype
-from torch_geometric_product.ops.spmm import split_shape, spmm
+from torch_geometric_product.ops.spmm import split_shape
 
 
 def block_matmul(blocks: Blocks, x: Tensor, dim: int, transpose: bool) -> Tensor:
     """Return ``W x`` or ``Wᵀ x``, where W acts on dimension ``dim`` of ``x``."""
-    if blocks.stages.size(0) == 0:
-        return x.clone()
-    if get_backend(x).name == "torch":
-        return _multiply_merged(blocks, x, dim, transpose)
-    function = _TransformedBlockMatmul if is_func_transform_active() else _BlockMatmul
     shape = split_shape(x, dim)
-    if x.shape == shape:
-        return function.apply(x, transpose, *blocks.flatten())
-    return function.apply(x.reshape(shape), transpose, *blocks.flatten()).view(x.shape)
+    if shape[1] != blocks.size:  # kernels trust their indices
+        raise ValueError(f"x has {shape[1]} rows, but W has {blocks.size}")
+    if blocks.weight.size(0) == 0 or x.is_meta:
+        return x.clone()
+    if x.shape != shape:
+        return block_matmul(blocks, x.reshape(shape), 1, transpose).view(x.shape)
+    name = get_backend(x).name
+    if name == "numba":
+        return _apply_kernel(x, transpose, name, *blocks.flatten())
+    key = f"{name} {x.device}"
+    if key != blocks.target:  # a test of blocks.operands would compile twice
+        _prepare_once(blocks, name, x.device)
+    if name == "torch":
+        return multiply_merged(blocks.operands[key], x, transpose)
+    return _apply_kernel(x, transpose, name, *blocks.operands[key])
 
 
-def move_blocks(blocks: Blocks, device: torch.device, dtype: torch.dtype) -> Blocks:
-    """Return the blocks on ``device``, ready for a call that must not wait for it."""
-    if blocks.weight.dtype == dtype and blocks.weight.device == device:
-        return blocks
-    blocks = dataclasses.replace(blocks, weight=blocks.weight.to(dtype))
-    moved = Blocks(blocks.size, *(tensor.to(device) for tensor in blocks.flatten()))
-    moved.stages = blocks.stages
-    is_portable = device.type != "cpu" and get_backend(moved.weight).name == "torch"
-    if is_portable and not blocks.weight.is_meta:
-        moved.merged, moved.is_premerged = merge_stages(blocks, device), True
-    return moved
+def convert_blocks(blocks: Blocks, like: Tensor) -> Blocks:
+    """Return blocks of like's dtype, with which a call on its device need not wait."""
+    if blocks.weight.dtype != like.dtype:
+        blocks = dataclasses.replace(blocks, weight=blocks.weight.to(like.dtype))
+    name = get_backend(like).name
+    target = None
+    if not (like.is_cpu or like.is_meta) and blocks.weight.size(0):
+        target = f"{name} {like.device}"
+    if target != blocks.target:
+        blocks = dataclasses.replace(blocks, target=target)
+        if target is not None:
+            _prepare_once(blocks, name, like.device)
+    return blocks
 
 
 @torch.compiler.assume_constant_result  # which recompiles for each new basis
-def _merge_once(blocks: Blocks, device: torch.device) -> None:
-    if blocks.merged is None:
-        blocks.merged = merge_stages(blocks, device)
+def _prepare_once(blocks: Blocks, backend_name: str, device: torch.device) -> None:
+    prepare_blocks: Any = load_backend(backend_name).prepare_blocks
+    key = f"{backend_name} {device}"
+    if key not in blocks.operands:
+        with suspend_tracing(), torch.inference_mode(False):
+            blocks.operands[key] = prepare_blocks(blocks, device)
 
 
-def _multiply_merged(blocks: Blocks, x: Tensor, dim: int, transpose: bool) -> Tensor:
-    if get_output_dtype(x) != x.dtype or (x.itemsize < 4 and not x.is_meta):
-        dtype = get_accumulator_dtype(x.dtype)
-        with torch.autocast(x.device.type, enabled=False):  # W must stay orthogonal
-            return _multiply_merged(blocks, x.to(dtype), dim, transpose).to(x.dtype)
-    if not blocks.is_premerged:
-        _merge_once(blocks, x.device)
-    matrices = blocks.merged or ()
-    for matrix in matrices if transpose else matrices[::-1]:
-        matrix = matrix._replace(value=matrix.value.to(x.dtype))
-        x = spmm(matrix.t() if transpose else matrix, x, dim)
-    return x
+def _apply_kernel(x: Tensor, *arguments: Any) -> Tensor:
+    if is_func_transform_active():
+        return _TransformedBlockMatmul.apply(x, *arguments)
+    return _BlockMatmul.apply(x, *arguments)
 
 
 @register_operator(lambda x, *_: x.new_empty(x.shape), vmap_by_reshape)
 def _block_matmul(
     x: Tensor,
     transpose: bool,
+    backend_name: str,
     weight: Tensor,
     weight_ptr: Tensor,
     node: Tensor,
     node_ptr: Tensor,
-    by_stage: Tensor,
-    stages: Tensor,
+    by_stage: Tensor | None = None,
+    stages: Tensor | None = None,
 ) -> Tensor:
     if x.numel() == 0:
         return x.new_empty(x.shape)
     dtype = get_accumulator_dtype(x.dtype)  # half precision would round at every stage
-    blocks = Blocks(
-        x.size(1), weight.to(dtype), weight_ptr, node, node_ptr, by_stage, stages
-    )
-    signal, kernel = x.detach().to(dtype).contiguous(), get_backend(x).block_matmul
-    if kernel is None:  # the backend was changed after the forward pass
-        return _multiply_merged(blocks, signal, 1, transpose).to(x.dtype).contiguous()
-    return kernel(blocks, signal, transpose).to(x.dtype)
+    operands = weight.to(dtype), weight_ptr, node, node_ptr, by_stage, stages
+    kernel: Any = load_backend(backend_name).block_matmul
+    return kernel(operands, x.to(dtype).contiguous(), transpose).to(x.dtype)
 
 
 class _BlockMatmul(torch.autograd.Function):
     """Takes the arguments of the operator."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, transpose: bool, *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, transpose: bool, backend_name: str, *operands: Tensor
+    ) -> Tensor:
         ctx.transpose = transpose
-        ctx.save_for_backward(*tensors)
-        return _block_matmul(x, transpose, *tensors)
+        ctx.backend_name = backend_name
+        ctx.save_for_backward(*operands)
+        return _block_matmul(x, transpose, backend_name, *operands)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        blocks = Blocks(grad.size(1), *tensors)
-        grad_x = block_matmul(blocks, grad, 1, not ctx.transpose)
-        return grad_x, None, *[None] * len(tensors)
+        operands = ctx.saved_tensors
+        grad_x = _apply_kernel(grad, not ctx.transpose, ctx.backend_name, *operands)
+        return grad_x, None, None, *[None] * len(operands)
 
 
 class _TransformedBlockMatmul(_BlockMatmul):
@@ -108,16 +110,16 @@ class _TransformedBlockMatmul(_BlockMatmul):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, transpose: bool, *tensors: Tensor) -> Tensor:  # type: ignore[override]
-        return _block_matmul(x, transpose, *tensors)
+    def forward(*arguments: Any) -> Tensor:
+        return _block_matmul(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, ctx.transpose, *tensors = inputs
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
+        _, ctx.transpose, ctx.backend_name, *operands = inputs
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-        blocks = Blocks(tangent.size(1), *ctx.saved_tensors)
-        return block_matmul(blocks, tangent, 1, ctx.transpose)
+        operands = ctx.saved_tensors
+        return _apply_kernel(tangent, ctx.transpose, ctx.backend_name, *operands)

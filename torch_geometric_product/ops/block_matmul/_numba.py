@@ -9,10 +9,11 @@ from numpy import ndarray
 from torch import Tensor
 
 from torch_geometric_product._jit import simd
+from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
-from torch_geometric_product.ops.block_matmul.blocks import Blocks
-from torch_geometric_product.ops.spmm._numba import Range, to_flat_array
+
+type Range = tuple[int, int]
 
 _MAX_LANES = 32
 _MAX_RUN = 256  # a power of 4
@@ -28,18 +29,13 @@ class _BlockArrays(NamedTuple):
     node_ptr: ndarray
 
 
-def block_matmul(blocks: Blocks, x: Tensor, transpose: bool) -> Tensor:
+def block_matmul(operands: tuple[Tensor, ...], x: Tensor, transpose: bool) -> Tensor:
     """Samples and columns are independent, so each task takes a block of them."""
     outer_size, size, width = x.shape
-    arrays = _BlockArrays(
-        weight=blocks.weight.numpy(),
-        weight_ptr=blocks.weight_ptr.numpy(),
-        node=blocks.node.numpy(),
-        node_ptr=blocks.node_ptr.numpy(),
-    )
-    source = to_flat_array(x)
+    arrays = _BlockArrays(*map(to_array, operands[:4]))
+    source = to_array(x).reshape(-1)
     out = allocate(source.size, source.dtype)
-    scratch_size = _MAX_LANES * blocks.stages.numpy()[:, 1].max()
+    scratch_size = _MAX_LANES * math.isqrt(len(arrays.weight))  # for the largest block
     task_count = count_tasks(outer_size * math.ceil(width / 16) * len(arrays.weight))
     sample_blocks = min(task_count, outer_size)
     column_blocks = max(min(task_count, torch.get_num_threads()) // sample_blocks, 1)

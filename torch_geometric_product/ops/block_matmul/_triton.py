@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_geometric_product.ops.block_matmul.blocks import Blocks
+from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product.ops.block_matmul.blocks import Blocks, copy_to_device
 from torch_geometric_product.ops.spmm._triton import (
     cdiv,
     get_alignment,
@@ -19,27 +20,51 @@ _MIN_ROWS = 16  # of one program; smaller blocks share a launch
 _MAX_PROGRAMS = 1024  # more would slow each other down while they wait
 
 
-def block_matmul(blocks: Blocks, x: Tensor, transpose: bool) -> Tensor:
+def prepare_blocks(blocks: Blocks, device: torch.device) -> tuple[Tensor, ...]:
+    """Return the tensors of ``blocks``, followed by ``by_stage`` and ``stages``.
+
+    ``by_stage`` lists the blocks in the order of their stages. Each is followed by the
+    numbers of blocks in all earlier stages, and in all later ones. ``stages`` has each
+    stage's number of blocks and its largest size, and stays on the CPU.
+    """
+    weight, weight_ptr, node, node_ptr = map(to_array, blocks.flatten())
+    order = blocks.stage.argsort(kind="stable")
+    counts = np.bincount(blocks.stage)
+    counts = counts[counts > 0]
+    starts = counts.cumsum() - counts
+    earlier = starts.repeat(counts)
+    later = (len(order) - counts.cumsum()).repeat(counts)
+    by_stage = np.column_stack([order, earlier, later])
+    largest = np.maximum.reduceat(np.diff(node_ptr)[order], starts)
+    arrays = weight, weight_ptr, node.astype(np.int64), node_ptr, by_stage
+    stages = torch.from_numpy(np.column_stack([counts, largest]))
+    return *(copy_to_device(array, device) for array in arrays), stages
+
+
+def block_matmul(operands: tuple[Tensor, ...], x: Tensor, transpose: bool) -> Tensor:
     """Launch once for each run of stages whose blocks have a similar size."""
+    weight, weight_ptr, node, node_ptr, by_stage, stages = operands
     outer_size, size, width = x.shape
-    counts, largest = blocks.stages.numpy()[:: 1 if transpose else -1].T
+    counts, largest = to_array(stages)[:: 1 if transpose else -1].T
     heights = 2 ** np.ceil(np.log2(largest.clip(_MIN_ROWS))).astype(int)
     starts = np.flatnonzero(np.diff(heights, prepend=0))
     runs = heights[starts], *(f.reduceat(counts, starts) for f in (np.add, np.maximum))
-    z, alignment, begin = x.clone(), get_alignment(width), 0
+    z = x.clone()
+    alignment = get_alignment(width)
+    begin = 0
     with torch.cuda.device_of(z):
         for rows, block_count, max_parallel in np.stack(runs, 1).tolist():
             columns = next_power_of_2(outer_size * width, 1, cdiv(_BLOCK_NUMEL, rows))
             column_blocks = cdiv(outer_size * width, columns)
             block_matmul_kernel[(min(max_parallel * column_blocks, _MAX_PROGRAMS),)](
                 z=z,
-                weight=blocks.weight,
-                weight_ptr=blocks.weight_ptr,
-                node=blocks.node,
-                node_ptr=blocks.node_ptr,
-                by_stage=blocks.by_stage,
-                counters=blocks.node.new_zeros(1 + column_blocks),
-                count=len(blocks.by_stage),
+                weight=weight,
+                weight_ptr=weight_ptr,
+                node=node,
+                node_ptr=node_ptr,
+                by_stage=by_stage,
+                counters=node.new_zeros(1 + column_blocks),
+                count=len(by_stage),
                 begin=begin,
                 end=begin + block_count,
                 outer_size=outer_size,

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from torch_geometric_product._jit.arrays import to_array
-from torch_geometric_product.ops.matrix import Matrix
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -21,19 +20,20 @@ if TYPE_CHECKING:
 class Blocks:
     """``W = B₀ B₁ …``, where each B is the identity except for one dense square block.
 
+    The blocks stay on the CPU. A device gets the ``operands`` that its backend needs.
+
     Attributes:
         size: The number of rows of W.
         weight: The blocks' entries, row by row.
         weight_ptr: The offset of each block's entries, and the end of the last.
         node: The coordinates that the blocks act on.
         node_ptr: The offset of each block's coordinates, and the end of the last.
-        by_stage: The blocks' indices in an order that gives the same product, in runs
-            called stages, whose blocks share no coordinate. Each index is followed by
-            the numbers of blocks in all earlier stages, and in all later ones.
-        stages: For each stage, the number of its blocks and the size of the largest.
-            It stays on the CPU, where launchers read it.
-        merged: W as a product of a few matrices, once the portable backend needs it.
-        is_premerged: Whether ``merged`` was computed before the first call.
+        stage: For each block, its stage. The blocks of a stage share no coordinate,
+            and sorting by stage gives the same product.
+        graph_ptr: The bounds of W's diagonal blocks: the graphs of a batch. The blocks
+            of a graph are contiguous, and in the order of the graphs.
+        target: The key of the ``operands`` that exist before the first call, if any.
+        operands: The results of ``Backend.prepare_blocks``, by backend and device.
     """
 
     size: int
@@ -41,10 +41,10 @@ class Blocks:
     weight_ptr: Tensor
     node: Tensor
     node_ptr: Tensor
-    by_stage: Tensor
-    stages: Tensor
-    merged: tuple[Matrix, ...] | None = dataclasses.field(default=None, init=False)
-    is_premerged: bool = dataclasses.field(default=False, init=False)
+    stage: ndarray
+    graph_ptr: ndarray
+    target: str | None = None
+    operands: dict[str, Any] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def from_stacks(
@@ -65,28 +65,27 @@ class Blocks:
         arrays = (
             np.concatenate(values, axis=None, dtype=dtype),
             _compute_offsets(block_sizes**2),
-            np.concatenate(nodes, axis=None, dtype=np.int64),
+            np.concatenate(nodes, axis=None, dtype=np.int32),
             _compute_offsets(block_sizes),
-            *sort_by_stage(stage, block_sizes),
         )
-        return cls(size, *map(torch.from_numpy, arrays))
+        weight, weight_ptr, node, node_ptr = map(torch.from_numpy, arrays)
+        return cls(
+            size=size,
+            weight=weight,
+            weight_ptr=weight_ptr,
+            node=node,
+            node_ptr=node_ptr,
+            stage=np.unique(stage, return_inverse=True)[1],
+            graph_ptr=np.array([0, size]),
+        )
 
     def flatten(self) -> tuple[Tensor, ...]:
         """Return the tensors, since a torch operator cannot take a record."""
-        return (
-            self.weight,
-            self.weight_ptr,
-            self.node,
-            self.node_ptr,
-            self.by_stage,
-            self.stages,
-        )
+        return self.weight, self.weight_ptr, self.node, self.node_ptr
 
     def list_entries(self) -> tuple[ndarray, ndarray, ndarray]:
         """Return the int32 index ``[2, nnz]``, the values and the stages."""
-        arrays = (to_array(tensor.cpu()) for tensor in self.flatten())
-        weight, _, node, node_ptr, by_stage, stages = arrays
-        node = node.astype(np.int32)
+        weight, _, node, node_ptr = map(to_array, self.flatten())
         sizes = np.diff(node_ptr)
         row_sizes = sizes.repeat(sizes)
         # Each row of a block lists the block's coordinates as its columns.
@@ -94,8 +93,7 @@ class Blocks:
         column = np.arange(len(weight), dtype=np.int32)
         column -= row_shift.astype(np.int32).repeat(row_sizes)
         index = np.array([node.repeat(row_sizes), node[column]])
-        stage = np.empty(len(sizes), np.min_scalar_type(len(stages)))
-        stage[by_stage[:, 0]] = np.arange(len(stages)).repeat(stages[:, 0])
+        stage = self.stage.astype(np.min_scalar_type(self.stage.max(initial=0)))
         return index, weight.copy(), stage.repeat(sizes**2)
 
     def iterate_stage_matrices(self) -> Iterator[csr_array]:
@@ -113,18 +111,10 @@ class Blocks:
             yield csr_array((value, (row, col)), shape=(self.size, self.size))
 
 
-def sort_by_stage(stage: ndarray, block_sizes: ndarray) -> tuple[ndarray, ndarray]:
-    """Return ``by_stage`` and ``stages`` of :class:`Blocks`, without empty stages."""
-    counts = np.bincount(stage)
-    counts = counts[counts > 0]
-    offsets = _compute_offsets(counts)
-    order = stage.argsort(kind="stable")
-    by_stage = np.empty((len(stage), 3), np.int64)
-    by_stage[:, 0] = order
-    by_stage[:, 1] = offsets[:-1].repeat(counts)
-    by_stage[:, 2] = (len(stage) - offsets[1:]).repeat(counts)
-    largest = np.maximum.reduceat(block_sizes[order], offsets[:-1])
-    return by_stage, np.column_stack([counts, largest])
+def copy_to_device(array: ndarray | Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory to a CUDA device need not wait for the device."""
+    tensor = torch.from_numpy(array) if isinstance(array, ndarray) else array
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type == "cuda")
 
 
 def _compute_offsets(counts: ndarray) -> ndarray:
