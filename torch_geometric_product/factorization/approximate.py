@@ -51,20 +51,25 @@ def fit_factors(arcs: Arcs, coord: ndarray, is_undirected: bool = False) -> Fit:
     """
     columns = coord.T.astype(np.int32, "C")
     shape = (columns.max(axis=1) + 1).tolist()
-    source, target = columns.take(arcs.source, 1), columns.take(arcs.target, 1)
+    source = columns.take(arcs.source, 1)
+    target = columns.take(arcs.target, 1)
     if is_undirected:
         source, target = np.minimum(source, target), np.maximum(source, target)
     differs = source != target
     is_aligned = (differs.sum(axis=0) == 1) & (source[0] >= 0)
     is_occupied = np.zeros(shape, bool)
     is_occupied[tuple(columns[:, columns[0] >= 0])] = True
-    factors, arc_axis, missing_count = [], np.full(len(is_aligned), -1, np.int8), 0
+    factors = []
+    arc_axis = np.full(len(is_aligned), -1, np.int8)
+    missing_count = 0
     for axis, size in enumerate(shape):
         ids = np.flatnonzero(is_aligned & differs[axis])
         copies = group_pairs(
             source[axis, ids], target[axis, ids], size, with_members=True
         )
-        ids, count, weight = ids[copies.member], copies.count_members(), None
+        ids = ids[copies.member]
+        count = copies.count_members()
+        weight = None
         fibers = np.packbits(np.moveaxis(is_occupied, axis, 0).reshape(size, -1), 1)
         shared_fibers = fibers[copies.first] & fibers[copies.second]
         expected = np.bitwise_count(shared_fibers).sum(axis=1, dtype=np.int64)
@@ -100,7 +105,8 @@ def find_near_product(arcs: Arcs, num_factors: int | None) -> ndarray | None:
 
 
 def _embed_graph(squares: Squares, axis_count: int) -> Fit | None:
-    labels, best = squares.label_edges(axis_count), None
+    labels = squares.label_edges(axis_count)
+    best = None
     coord = np.full((squares.edges.num_nodes, axis_count), -1)
     for _ in range(_MAX_ROUNDS):
         fit = _fit_if_dense(squares, _find_layers(squares, labels, coord))
@@ -111,7 +117,7 @@ def _embed_graph(squares: Squares, axis_count: int) -> Fit | None:
         best = (fit, labels) if gain > 0 else best
         if gain < 0.001:
             break
-        coord = _unassign_misfits(squares, fit)
+        coord = _unassign_inconsistent_nodes(squares, fit)
         coord[_find_conflicts(squares, labels, fit) | _find_outliers(squares, fit)] = -1
         axis = int(np.argmax([len(factor.source) for factor in fit.factors]))
         is_branching = np.mean(_count_degrees(fit.factors[axis]) > 2) > 0.2
@@ -208,7 +214,8 @@ def _grow_embedding(
     squares: Squares, labels: Labels, fit: Fit, resolves_ties: bool
 ) -> tuple[Fit | None, ndarray]:
     """Return the extended fit, and which nodes may depend on a tie."""
-    coord, factors = _unassign_misfits(squares, fit), fit.factors
+    coord = _unassign_inconsistent_nodes(squares, fit)
+    factors = fit.factors
     copy_count = np.sum(fit.axis >= 0)
     extra_count = np.sum(_is_assigned(squares, coord) & (fit.axis < 0))
     # Beyond the end of a path, a spurious edge would find a free cell.
@@ -235,7 +242,7 @@ def _is_assigned(squares: Squares, coord: ndarray) -> ndarray:
     return is_assigned[squares.edges.source] & is_assigned[squares.edges.target]
 
 
-def _unassign_misfits(squares: Squares, fit: Fit) -> ndarray:
+def _unassign_inconsistent_nodes(squares: Squares, fit: Fit) -> ndarray:
     """Drop each node whose edges to assigned nodes are at least half extra edges."""
     is_compared = _is_assigned(squares, fit.coord)
     fits = 2 * squares.count_degrees(fit.axis >= 0) > squares.count_degrees(is_compared)
@@ -257,9 +264,11 @@ def _find_outliers(squares: Squares, fit: Fit) -> ndarray:
     cells = tuple(fit.coord[is_assigned].T)
     is_occupied = np.zeros([factor.num_nodes for factor in fit.factors], np.float32)
     is_occupied[cells] = 1
-    is_outlier, expected = np.zeros(len(cells[0]), bool), np.zeros(len(cells[0]))
+    is_outlier = np.zeros(len(cells[0]), bool)
+    expected = np.zeros(len(cells[0]))
     for axis, factor in enumerate(fit.factors):
-        layers, size = is_occupied.swapaxes(0, axis), factor.num_nodes
+        layers = is_occupied.swapaxes(0, axis)
+        size = factor.num_nodes
         ones = np.ones(len(factor.source), np.float32)
         matrix = csr_array((ones, (factor.source, factor.target)), (size, size))
         counts = (matrix + matrix.T) @ layers.reshape(size, -1)
@@ -281,7 +290,8 @@ def _count_degrees(factor: Arcs) -> ndarray:
 
 def _extend_path(factor: Arcs, length: int) -> Arcs:
     """Append ``length`` nodes at both ends, if the factor is a path."""
-    (size, source, target, *_), degree = factor, _count_degrees(factor)
+    (size, source, target, *_) = factor
+    degree = _count_degrees(factor)
     if degree.max() > 2 or np.sum(degree == 1) != 2:
         return factor
     chain = np.r_[np.flatnonzero(degree == 1), size + np.arange(2 * length)]
@@ -299,7 +309,8 @@ def _number_chains(fit: Fit) -> ndarray:
 
 def _fill_free_cells(coord: ndarray) -> ndarray:
     """Give the unassigned nodes any free cells; extend the longest axis if needed."""
-    is_assigned, shape = coord[:, 0] >= 0, coord.max(axis=0) + 1
+    is_assigned = coord[:, 0] >= 0
+    shape = coord.max(axis=0) + 1
     layer_size = shape.prod() // shape.max()
     shape[shape.argmax()] = max(shape.max(), math.ceil(len(coord) / layer_size))
     is_free = np.ones(shape, bool)

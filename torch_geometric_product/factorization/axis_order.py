@@ -47,7 +47,8 @@ def is_row_major(column: ndarray) -> bool:
     """Return whether ``column`` is a coordinate of the nodes of a row-major array."""
     if np.diff(column[:256]).max(initial=0) > 1:  # an early exit for shuffled nodes
         return False
-    size, stride = column.max() - column[0] + 1, (column != column[0]).argmax() or 1
+    size = column.max() - column[0] + 1
+    stride = (column != column[0]).argmax() or 1
     if len(column) % (size * stride):
         return False
     expected = column[0] + np.arange(size)[:, None]

@@ -174,7 +174,8 @@ class Factorizer:
         if arcs.weight is not None:  # often only the weights prevent an exact product
             coord = find_primes(arcs._replace(weight=None), self.rtol, pos=pos).coord
         if coord is not None and coord.shape[1] <= prime_count:
-            coord, pos = find_near_product(arcs, count), None
+            coord = find_near_product(arcs, count)
+            pos = None
         if coord is None or coord.shape[1] <= prime_count:
             return None
         result = sort_axes(_fit_near_factors(arcs, coord), self.rtol, pos)

@@ -91,7 +91,8 @@ class Labeling:
 
     def __init__(self, dag: ShortestPathDAG) -> None:
         num_nodes = len(dag.rank)
-        self.dag, self.nodes = dag, np.zeros(num_nodes + 1, kernels.labeling.NODE_DTYPE)
+        self.dag = dag
+        self.nodes = np.zeros(num_nodes + 1, kernels.labeling.NODE_DTYPE)
         kernels.labeling.initialize_nodes(dag.parent_ptr, dag.parent, self.nodes)
         root_degree = self.nodes["child_count"][dag.component_ptr[:-1]]
         self.union_find_parent = np.arange(num_nodes, dtype=np.int32)
@@ -127,7 +128,8 @@ class Labeling:
         return find_roots(self.union_find_parent, self.root_neighbors)
 
     def _expand_labels(self) -> Coordinatization:
-        rank, component_ptr = self.dag.rank, self.dag.component_ptr
+        rank = self.dag.rank
+        component_ptr = self.dag.component_ptr
         colors = np.unique(self._find_root_neighbor_colors())
         component = component_ptr.searchsorted(colors, "right") - 1
         axis = np.arange(len(colors)) - component.searchsorted(component)

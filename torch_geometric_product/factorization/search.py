@@ -78,7 +78,8 @@ def rank_by_bfs(graph: CSR) -> ShortestPathDAG:
     row_ptr, target, _ = graph
     degree = row_ptr[1:] - row_ptr[:-1]
     num_nodes = len(degree)
-    order, rank = np.empty(num_nodes, np.int32), np.full(num_nodes, -1, np.int32)
+    order = np.empty(num_nodes, np.int32)
+    rank = np.full(num_nodes, -1, np.int32)
     parent_ptr = np.zeros(num_nodes + 1, np.int32)
     outputs = order, rank, parent_ptr, np.empty(len(target) // 2 + 1, np.int32)
     count = kernels.search.run_bfs(

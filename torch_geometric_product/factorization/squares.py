@@ -40,7 +40,8 @@ class Squares:
     """
 
     def __init__(self, arcs: Arcs) -> None:
-        size, undirected = arcs.num_nodes, build_undirected_csr(arcs)
+        size = arcs.num_nodes
+        undirected = build_undirected_csr(arcs)
         self.node_index = rank_by_bfs(undirected).rank
         source = self.node_index.repeat(np.diff(undirected.row_ptr))
         target = self.node_index[undirected.col]
@@ -74,7 +75,8 @@ class Squares:
 
     def label_edges(self, axis_count: int) -> Labels:
         """Return the best labels that spread from any of a few random squares."""
-        first, others = self.sides[:, 0], self.sides[:, 1:]
+        first = self.sides[:, 0]
+        others = self.sides[:, 1:]
         edge_count = len(self.square_count)
         component = find_components(edge_count, first.repeat(3), others.ravel())[first]
         reachable = np.flatnonzero(component == np.bincount(component).argmax())
@@ -90,7 +92,8 @@ class Squares:
 
     def extend_labels(self, label: ndarray, axis_count: int) -> Labels:
         """Spread ``label`` across squares, then let each parallel class vote as one."""
-        label, sides = label.copy(), self.sides.T.copy()
+        label = label.copy()
+        sides = self.sides.T.copy()
         kernels.squares.propagate_labels(
             self.endpoints,
             self.sides.ravel(),
@@ -147,7 +150,8 @@ class Squares:
 
 def _argmax(scores: list[ndarray]) -> ndarray:
     """Return ``np.argmax(scores, axis=0)``, which is slow for few long rows."""
-    best, highest = np.zeros(len(scores[0]), np.int8), scores[0]
+    best = np.zeros(len(scores[0]), np.int8)
+    highest = scores[0]
     for axis, score in enumerate(scores[1:], 1):
         best[score > highest] = axis
         highest = np.maximum(highest, score)

@@ -35,7 +35,8 @@ class Template:
     """An entry of ``like``: a known factor, with its possible factorizations."""
 
     def __init__(self, graph: KnownFactor, rtol: float) -> None:
-        self.arcs, self.rtol = read_arcs(ProductGraph(graph)[0].edges()), rtol
+        self.arcs = read_arcs(ProductGraph(graph)[0].edges())
+        self.rtol = rtol
         self.is_connected = rank_by_bfs(build_undirected_csr(self.arcs)).is_connected
         self.factorizations = [find_primes(self.arcs, rtol)]
         if self.arcs.weight is None and len(self.factorizations[0].factors) > 1:
@@ -53,7 +54,8 @@ class Template:
             [self.arcs.source, self.arcs.target], [factor.source, factor.target]
         ):
             return False
-        a, b = get_weights_or_ones(self.arcs), get_weights_or_ones(factor)
+        a = get_weights_or_ones(self.arcs)
+        b = get_weights_or_ones(factor)
         return bool(are_close(np.minimum(a, b), np.maximum(a, b), self.rtol).all())
 
     def match_factors(
@@ -89,7 +91,8 @@ class AxisTemplates:
     """The axes that ``like`` specifies: a template, or ``None``, for each."""
 
     def __init__(self, like: Sequence[Template | None], rtol: float) -> None:
-        self.like, self.rtol = like, rtol
+        self.like = like
+        self.rtol = rtol
         self.unknown_axes = [axis for axis, t in enumerate(like) if t is None]
         self.known = {axis: t for axis, t in enumerate(like) if t is not None}
         # A graph has one disconnected "prime", which only the product of all the

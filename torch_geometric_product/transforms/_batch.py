@@ -31,7 +31,8 @@ def add_graph_attributes(
     """
     if not isinstance(data, Batch) or data.batch is None:
         return data.update(compute(edges, slice(0, edges.num_nodes)))
-    graphs, keys = [], set[str]()
+    graphs = []
+    keys = set[str]()
     for graph, nodes in _split_edges(edges, data.batch, data.num_graphs):
         attributes = compute(graph, nodes)
         keys.update(attributes)

@@ -32,7 +32,8 @@ from torch_geometric_product.factorization._kernels.squares import (
 
 FORCED, LABELED, UNLABELED, SEARCHED, AT_LEAF, TIED = (i << 32 for i in range(6))
 MAX_SOURCES = 16  # that score a cell; the first four propose cells
-MAX_SEARCH_NODES, MAX_SEARCH_STEPS = 32, 3000
+MAX_SEARCH_NODES = 32
+MAX_SEARCH_STEPS = 3000
 MIN_MARGIN = 0.75  # between the two best scores, where an edge scores 1
 
 
@@ -61,7 +62,8 @@ def create_state(
         integers = [(name, "i4") for name in fields.split()]
         return np.zeros(count, np.dtype([*extra, *integers], align=True))
 
-    size, key = len(coord), ("hash", "i8")
+    size = len(coord)
+    key = ("hash", "i8")
     offset = np.cumsum([0, *(factor.num_nodes for factor in factors)])
     edges = np.concatenate(
         [np.c_[f.source, f.target] + offset[k] for k, f in enumerate(factors)]
@@ -132,10 +134,12 @@ def _add_factor_edge(state: Embedding, a: int, b: int) -> None:
 @helper
 def _find_edge_axis(cell: ndarray, u: int, v: int) -> int:
     """Return the only axis along which two cells differ, or -1."""
-    axis, count = -1, 0
+    axis = -1
+    count = 0
     for k in range(cell.shape[1]):
         if cell[u, k] != cell[v, k]:
-            axis, count = k, count + 1
+            axis = k
+            count = count + 1
     return axis if count == 1 else -1
 
 
@@ -175,7 +179,8 @@ def _count_adjacent_cells(state: Embedding, v: int, key: int) -> tuple[int, int]
 @helper
 def _is_consistent(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bool:
     """Return whether the cell of v is free, and next to that of each source."""
-    key, source_count = _hash_cell(state, v), 0
+    key = _hash_cell(state, v)
+    source_count = 0
     for u in graph.col[graph.row_ptr[v] : graph.row_ptr[v + 1]]:
         if state.cell[u, 0] >= 0:
             source_count += 1
@@ -192,25 +197,35 @@ def _is_extendable(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bo
 
     This is a backtracking search, which answers ``True`` at its step limit.
     """
-    cell, stack, row_ptr = state.cell, state.stack, graph.row_ptr
-    stack[0]["node"], head, size = v, 0, 1
+    cell = state.cell
+    stack = state.stack
+    row_ptr = graph.row_ptr
+    stack[0]["node"] = v
+    head = 0
+    size = 1
     while head < size < len(stack):  # a breadth-first search
-        u, head = stack[head]["node"], head + 1
+        u = stack[head]["node"]
+        head = head + 1
         for w in graph.col[row_ptr[u] : row_ptr[u + 1]]:
             is_new = size < len(stack) and cell[w, 0] < 0
             for i in range(size if is_new else 0):
                 is_new &= stack[i]["node"] != w
             if is_new and row_ptr[w + 1] - row_ptr[w] <= MAX_SOURCES:
-                frame, size = stack[size], size + 1
-                frame["node"], frame["source"] = w, u
-                frame["axis"], frame["arc"] = -1, 0
+                frame = stack[size]
+                size = size + 1
+                frame["node"] = w
+                frame["source"] = u
+                frame["axis"] = -1
+                frame["arc"] = 0
     _occupy_cell(state, v)
     depth = 1
     for _ in range(MAX_SEARCH_STEPS):
         if not 0 < depth < size:
             break
         frame = stack[depth]
-        w, u, arc = frame["node"], frame["source"], frame["arc"]
+        w = frame["node"]
+        u = frame["source"]
+        arc = frame["arc"]
         if arc:
             _write_cell(cell, w, u, frame["axis"], state.factor_arcs[arc, 0])
             frame["arc"] = state.factor_arcs[arc, 1]
@@ -223,7 +238,8 @@ def _is_extendable(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bo
             frame["axis"] += 1
             frame["arc"] = state.factor_nodes[cell[u, frame["axis"]]]["last_arc"]
         else:
-            frame["axis"], depth = -1, depth - 1
+            frame["axis"] = -1
+            depth = depth - 1
             _release_cell(state, stack[depth]["node"])
     for i in range(depth - 1, -1, -1):
         _release_cell(state, stack[i]["node"])
@@ -236,9 +252,11 @@ def _list_sources(graph: CSR, label: ndarray, state: Embedding, v: int) -> int:
     count = 0
     for is_labeled in (True, False):
         for arc in range(graph.row_ptr[v], graph.row_ptr[v + 1]):
-            u, k = graph.col[arc], label[graph.value[arc]]
+            u = graph.col[arc]
+            k = label[graph.value[arc]]
             if (k >= 0) == is_labeled and state.cell[u, 0] >= 0 and count < MAX_SOURCES:
-                state.sources[count]["node"], state.sources[count]["label"] = u, k
+                state.sources[count]["node"] = u
+                state.sources[count]["label"] = k
                 count += 1
     return count
 
@@ -251,15 +269,18 @@ def _propose_cell(
 
     An edge to a source scores 1 if it copies a factor edge, and 1 if it fits its label.
     """
-    cell, candidate = state.cell, state.candidates[count]
+    cell = state.cell
+    candidate = state.candidates[count]
     key = state.nodes[u]["hash"] ^ _hash_pair(state.factor_nodes, cell[u, axis], b)
     if _contains(state.cell_table, key):
         return False
     for index in range(count):
         if state.candidates[index]["hash"] == key:
             return False
-    candidate["hash"], candidate["source"] = key, u
-    candidate["axis"], candidate["factor_node"] = axis, b
+    candidate["hash"] = key
+    candidate["source"] = u
+    candidate["axis"] = axis
+    candidate["factor_node"] = b
     candidate["score"] = candidate["axes"] = candidate["known_count"] = 0
     _write_cell(cell, v, u, candidate["axis"], b)
     for source in sources:
@@ -289,7 +310,9 @@ def _rank_candidates(
     searches: bool,
 ) -> tuple[int, float]:
     """Return the best candidate, and the margin of its score."""
-    best, first, second = 0, -np.inf, -np.inf
+    best = 0
+    first = -np.inf
+    second = -np.inf
     degree = graph.row_ptr[v + 1] - graph.row_ptr[v]
     for index in range(count if count > 1 else 0):
         move = state.candidates[index]
@@ -320,9 +343,14 @@ def _choose_move(
     searches: bool,
 ) -> tuple[int, int]:
     """Return the priority of the best move for v, and the index of its candidate."""
-    cell, sources = state.cell, state.sources[: _list_sources(graph, label, state, v)]
-    pivot, pivot_axis = sources[0]["node"], np.int64(sources[0]["label"])
-    is_labeled, has_hub, count, leaf_axes = pivot_axis >= 0, False, np.int64(0), 0
+    cell = state.cell
+    sources = state.sources[: _list_sources(graph, label, state, v)]
+    pivot = sources[0]["node"]
+    pivot_axis = np.int64(sources[0]["label"])
+    is_labeled = pivot_axis >= 0
+    has_hub = False
+    count = np.int64(0)
+    leaf_axes = 0
     for source in sources[:4]:
         u = source["node"]
         for k in range(cell.shape[1]):
@@ -330,11 +358,15 @@ def _choose_move(
                 continue
             factor_node = state.factor_nodes[cell[u, k]]
             if factor_node["degree"] < 2 and not is_labeled:
-                leaf_axes, pivot, pivot_axis = leaf_axes | 1 << k, u, np.int64(k)
-            is_hub, arc = factor_node["degree"] > MAX_DEGREE, factor_node["last_arc"]
+                leaf_axes = leaf_axes | 1 << k
+                pivot = u
+                pivot_axis = np.int64(k)
+            is_hub = factor_node["degree"] > MAX_DEGREE
+            arc = factor_node["last_arc"]
             has_hub |= is_hub and factor_node["pivot"] != u
             while arc and not is_hub:
-                b, arc = state.factor_arcs[arc, 0], state.factor_arcs[arc, 1]
+                b = state.factor_arcs[arc, 0]
+                arc = state.factor_arcs[arc, 1]
                 count += _propose_cell(state, sources, v, u, k, b, count)
             for other in sources if is_labeled and u == pivot else sources[:0]:
                 b = cell[other["node"], k]
@@ -369,7 +401,8 @@ def _lower_priority(queue: ndarray, v: int, priority: int) -> None:
 def _queue_neighbors(graph: CSR, label: ndarray, state: Embedding, u: int) -> None:
     """Queue the unassigned neighbors of u, with lower bounds of their priorities."""
     for arc in range(graph.row_ptr[u], graph.row_ptr[u + 1]):
-        v, k = graph.col[arc], label[graph.value[arc]]
+        v = graph.col[arc]
+        k = label[graph.value[arc]]
         if state.cell[v, 0] >= 0:
             continue
         node = state.nodes[v]
@@ -398,7 +431,9 @@ def grow_embedding(
     edge excludes a cell. ``is_tied`` receives the nodes from the first tie on.
     """
     row_ptr, target, edge = graph
-    cell, nodes, queue = state.cell, state.nodes, state.queue
+    cell = state.cell
+    nodes = state.nodes
+    queue = state.queue
     for a, b in factor_edges:
         _add_factor_edge(state, a, b)
     for index in range(len(cell)):
@@ -417,7 +452,8 @@ def grow_embedding(
             set_priority(queue, item, priority)
             continue
         has_tied |= priority >= TIED
-        is_tied[v], nodes[v]["is_stalled"] = has_tied, False
+        is_tied[v] = has_tied
+        nodes[v]["is_stalled"] = False
         move = state.candidates[best]
         _write_cell(cell, v, move["source"], move["axis"], move["factor_node"])
         _occupy_cell(state, v)
@@ -428,7 +464,8 @@ def grow_embedding(
             _add_factor_edge(state, a, move["factor_node"])
         _queue_neighbors(graph, label, state, v)
         for arc in range(row_ptr[v], row_ptr[v + 1]):
-            u, k = target[arc], label[edge[arc]]
+            u = target[arc]
+            k = label[edge[arc]]
             if cell[u, 0] >= 0 and k >= 0 and k == _find_edge_axis(cell, u, v):
                 _add_factor_edge(state, cell[u, k], cell[v, k])
             # The other neighbors of u may now have one candidate fewer.

@@ -51,7 +51,7 @@ def allocate_partition(num_nodes: int) -> Partition:
 @kernel
 def refine_partition(
     links: CSR,
-    p: Partition,
+    partition: Partition,
     start: int,
     end: int,
     cell_count: int,
@@ -70,92 +70,130 @@ def refine_partition(
     depth = touched_count = trace = steps = zero
     if cell_count == 0:
         for v in range(start, end):
-            p.node[v], p.position[v], p.cell[v] = v, v, start
-        p.size[start], p.is_pending[start], p.stack[0] = end - start, 1, start
-        cell_count, depth, steps = 1, 1, end - start
+            partition.node[v] = v
+            partition.position[v] = v
+            partition.cell[v] = start
+        partition.size[start] = end - start
+        partition.is_pending[start] = 1
+        partition.stack[0] = start
+        cell_count = 1
+        depth = 1
+        steps = end - start
     else:
-        p.key[choice], p.touched[0], touched_count = 1, choice, 1
+        partition.key[choice] = 1
+        partition.touched[0] = choice
+        touched_count = 1
     is_match = True
     while True:
         for i in range(touched_count):
-            v = p.touched[i]
-            p.sort_key[i], p.key[v] = p.cell[v] << KEY_BITS | p.key[v] % 2**KEY_BITS, 0
-        _sort_pairs(p.sort_key, p.touched, touched_count)
+            v = partition.touched[i]
+            partition.sort_key[i] = (
+                partition.cell[v] << KEY_BITS | partition.key[v] % 2**KEY_BITS
+            )
+            partition.key[v] = 0
+        _sort_pairs(partition.sort_key, partition.touched, touched_count)
         previous_count = cell_count
         cell_count, depth, trace = _split_cells(
-            p, start, touched_count, cell_count, depth, trace
+            partition, start, touched_count, cell_count, depth, trace
         )
         for i in range(previous_count, cell_count):
-            is_match &= p.trace[start + i] == p.trace[pattern_start + i]
+            is_match &= partition.trace[start + i] == partition.trace[pattern_start + i]
         touched_count = 0
         if depth == 0:
             return cell_count if is_match else -cell_count, trace, steps
         depth -= 1
-        splitter = p.stack[depth]
-        p.is_pending[splitter] = 0
-        for v in p.node[splitter : splitter + p.size[splitter] * is_match]:
+        splitter = partition.stack[depth]
+        partition.is_pending[splitter] = 0
+        for v in partition.node[
+            splitter : splitter + partition.size[splitter] * is_match
+        ]:
             steps += 1 + links.row_ptr[v + 1] - links.row_ptr[v]
             for link in range(links.row_ptr[v], links.row_ptr[v + 1]):
                 u = links.col[link]
-                if p.key[u] == 0:
-                    p.touched[touched_count] = u
+                if partition.key[u] == 0:
+                    partition.touched[touched_count] = u
                     touched_count += 1
-                p.key[u] += links.value[link]
+                partition.key[u] += links.value[link]
 
 
 @helper
 def _sort_pairs(key: ndarray, value: ndarray, count: int) -> None:
     """Heapsort: numba's own sorts allocate, and take seconds to compile."""
     for step in range(count + count // 2 - 1, 0, -1):
-        hole, size = max(step - count, 0), min(step, count)
+        hole = max(step - count, 0)
+        size = min(step, count)
         last = hole if step >= count else size
-        sifted_key, payload = key[last], value[last]
-        key[last], value[last] = key[hole], value[hole]
+        sifted_key = key[last]
+        payload = value[last]
+        key[last] = key[hole]
+        value[last] = value[hole]
         while 2 * hole + 1 < size:
             child = 2 * hole + 1
             child += key[min(child + 1, size - 1)] > key[child]
             if key[child] <= sifted_key:
                 break
-            key[hole], value[hole], hole = key[child], value[child], child
-        key[hole], value[hole] = sifted_key, payload
+            key[hole] = key[child]
+            value[hole] = value[child]
+            hole = child
+        key[hole] = sifted_key
+        value[hole] = payload
 
 
 @helper(forceinline=True)
 def _split_cells(
-    p: Partition, start: int, count: int, cell_count: int, depth: int, trace: int
+    partition: Partition,
+    start: int,
+    count: int,
+    cell_count: int,
+    depth: int,
+    trace: int,
 ) -> tuple[int, int, int]:
     """Split cells by the keys of the ``count`` touched nodes, which are sorted."""
     while count > 0:
-        cell = p.sort_key[count - 1] >> KEY_BITS
-        cell_end = run_end = cell + p.size[cell]
-        largest, previous_count = cell, cell_count
+        cell = partition.sort_key[count - 1] >> KEY_BITS
+        cell_end = run_end = cell + partition.size[cell]
+        largest = cell
+        previous_count = cell_count
         # Move the touched nodes to the cell's end, and split off each run of one key.
-        while count > 0 and p.sort_key[count - 1] >> KEY_BITS == cell:
-            run_key, run_start = p.sort_key[count - 1], run_end
-            while count > 0 and p.sort_key[count - 1] == run_key:
-                count, run_start, v = count - 1, run_start - 1, p.touched[count - 1]
-                displaced, old_position = p.node[run_start], p.position[v]
-                p.node[old_position], p.position[displaced] = displaced, old_position
-                p.node[run_start], p.position[v] = v, run_start
+        while count > 0 and partition.sort_key[count - 1] >> KEY_BITS == cell:
+            run_key = partition.sort_key[count - 1]
+            run_start = run_end
+            while count > 0 and partition.sort_key[count - 1] == run_key:
+                count, run_start, v = (
+                    count - 1,
+                    run_start - 1,
+                    partition.touched[count - 1],
+                )
+                displaced = partition.node[run_start]
+                old_position = partition.position[v]
+                partition.node[old_position] = displaced
+                partition.position[displaced] = old_position
+                partition.node[run_start] = v
+                partition.position[v] = run_start
             trace = trace * HASH_MULTIPLIER + run_key - (cell << KEY_BITS)
             trace = trace * HASH_MULTIPLIER + run_start - start
             trace = trace * HASH_MULTIPLIER + cell_end - run_end
             trace ^= trace >> 29
             if run_start > cell:
-                for v in p.node[run_start:run_end]:
-                    p.cell[v] = run_start
-                p.size[run_start], p.size[cell] = run_end - run_start, run_start - cell
-                p.history[start + cell_count] = run_start
-                p.trace[start + cell_count] = trace
+                for v in partition.node[run_start:run_end]:
+                    partition.cell[v] = run_start
+                partition.size[run_start] = run_end - run_start
+                partition.size[cell] = run_start - cell
+                partition.history[start + cell_count] = run_start
+                partition.trace[start + cell_count] = trace
                 cell_count += 1
             run_end = run_start
         # Hopcroft's rule: the largest part is redundant as a splitter.
-        for part in p.history[start + previous_count : start + cell_count]:
-            if not p.is_pending[cell] and p.size[part] > p.size[largest]:
+        for part in partition.history[start + previous_count : start + cell_count]:
+            if (
+                not partition.is_pending[cell]
+                and partition.size[part] > partition.size[largest]
+            ):
                 largest = part
-        for part in p.history[start + previous_count : start + cell_count]:
+        for part in partition.history[start + previous_count : start + cell_count]:
             splitter = cell if part == largest else part
-            p.is_pending[splitter], p.stack[depth] = 1, splitter
+            partition.is_pending[splitter] = 1
+            partition.stack[depth] = splitter
             depth += 1
     return cell_count, depth, trace
 
@@ -165,7 +203,7 @@ def find_isomorphisms(
     links: CSR,
     arcs: CSR,
     rtol: float,
-    p: Partition,
+    partition: Partition,
     graph_ptr: ndarray,
     graphs: ndarray,
     max_steps: int,
@@ -182,67 +220,84 @@ def find_isomorphisms(
     """
     pattern_start = graph_ptr[graphs[0]]
     size = graph_ptr[graphs[0] + 1] - pattern_start
-    state, steps = saved_state[0], 0
-    i, cell_count, depth = state.graph, state.cell_count, state.depth
-    choice, cell = state.choice, state.cell
+    state = saved_state[0]
+    steps = 0
+    i = state.graph
+    cell_count = state.cell_count
+    depth = state.depth
+    choice = state.choice
+    cell = state.cell
     while i < len(graphs) and steps < max_steps:
         start = graph_ptr[graphs[i]]
         end = start + size
         if cell_count == 0:
             choice = cell = start
         cell_count, _, refinement_steps = refine_partition(
-            links, p, start, end, cell_count, choice, pattern_start
+            links, partition, start, end, cell_count, choice, pattern_start
         )
         steps += 1 + refinement_steps
         if 0 < cell_count < size:  # individualize a node of the first larger cell
-            while p.size[cell] == 1:
+            while partition.size[cell] == 1:
                 cell += 1
-            choice, level = p.node[cell], levels[depth]
-            level.cell_count, level.cell = cell_count, cell
-            level.first_choice, level.last_choice = choice, -1
+            choice = partition.node[cell]
+            level = levels[depth]
+            level.cell_count = cell_count
+            level.cell = cell
+            level.first_choice = choice
+            level.last_choice = -1
             depth += 1
             continue
         if cell_count == size:
             for k in range(size):
-                mapping[p.node[start + k]] = p.node[pattern_start + k]
+                mapping[partition.node[start + k]] = partition.node[pattern_start + k]
             steps += size + arcs.row_ptr[end] - arcs.row_ptr[start]
             is_isomorphic[i] = _preserves_arcs(
-                arcs, rtol, mapping, start, end, p.touched
+                arcs, rtol, mapping, start, end, partition.touched
             )
         choice = -1
         while depth > 0 and choice < 0 and not is_isomorphic[i]:  # backtrack
             level = levels[depth - 1]
-            _undo_splits(p, start, abs(cell_count), level.cell_count)
-            cell, cell_count = level.cell, level.cell_count
-            choice = _find_next_choice(p, cell, level.first_choice, level.last_choice)
+            _undo_splits(partition, start, abs(cell_count), level.cell_count)
+            cell = level.cell
+            cell_count = level.cell_count
+            choice = _find_next_choice(
+                partition, cell, level.first_choice, level.last_choice
+            )
             level.last_choice = choice
-            steps += p.size[cell]
+            steps += partition.size[cell]
             depth -= choice < 0
         if choice < 0:
-            i, cell_count, depth = i + 1, 0, 0
-    state.graph, state.cell_count, state.depth = i, cell_count, depth
-    state.choice, state.cell = choice, cell
+            i = i + 1
+            cell_count = 0
+            depth = 0
+    state.graph = i
+    state.cell_count = cell_count
+    state.depth = depth
+    state.choice = choice
+    state.cell = cell
     return steps
 
 
 @helper
-def _undo_splits(p: Partition, start: int, cell_count: int, target_count: int) -> None:
+def _undo_splits(
+    partition: Partition, start: int, cell_count: int, target_count: int
+) -> None:
     """Merge the newest cells back into the cells from which they were split."""
     for i in range(cell_count - 1, target_count - 1, -1):
-        cell = p.history[start + i]
-        original = p.cell[p.node[cell - 1]]
-        for v in p.node[cell : cell + p.size[cell]]:
-            p.cell[v] = original
-        p.size[original] += p.size[cell]
+        cell = partition.history[start + i]
+        original = partition.cell[partition.node[cell - 1]]
+        for v in partition.node[cell : cell + partition.size[cell]]:
+            partition.cell[v] = original
+        partition.size[original] += partition.size[cell]
 
 
 @helper
 def _find_next_choice(
-    p: Partition, cell: int, first_choice: int, last_choice: int
+    partition: Partition, cell: int, first_choice: int, last_choice: int
 ) -> int:
     """Return the lowest node of ``cell`` that has not been tried, or -1."""
     choice = -1
-    for v in p.node[cell : cell + p.size[cell]]:
+    for v in partition.node[cell : cell + partition.size[cell]]:
         if v != first_choice and v > last_choice and (choice < 0 or v < choice):
             choice = v
     return choice
@@ -255,7 +310,8 @@ def _preserves_arcs(
     """Return whether each arc maps to one of equal weight: traces are only hashes."""
     row_ptr, target, weight = arcs
     for v in range(start, end):
-        row_start, row_end = row_ptr[mapping[v]], row_ptr[mapping[v] + 1]
+        row_start = row_ptr[mapping[v]]
+        row_end = row_ptr[mapping[v] + 1]
         for arc in range(row_start, row_end):
             arc_to[target[arc]] = arc
         for arc in range(row_ptr[v], row_ptr[v + 1]):

@@ -45,7 +45,8 @@ def initialize_nodes(parent_ptr: ndarray, parent: ndarray, nodes: ndarray) -> No
         nodes[parent[i]].child_count += 1
     slot_count = 0
     for v in range(len(nodes)):
-        nodes[v].parent_start, nodes[v].table_start = parent_ptr[v], slot_count
+        nodes[v].parent_start = parent_ptr[v]
+        nodes[v].table_start = slot_count
         slot_count += 2 * nodes[v].child_count
 
 
@@ -66,13 +67,15 @@ def merge_root_neighbors(
     """
     offset = 0
     for component in range(len(component_ptr) - 1):
-        root, degree = component_ptr[component], 0
+        root = component_ptr[component]
+        degree = 0
         neighbors = root_neighbors[offset:]
         for v in range(root + 1, component_ptr[component + 1]):
             a = b = -1
             for i in range(parent_ptr[v], parent_ptr[v + 1]):
                 if parent[i] == root:
-                    neighbors[degree], neighbor_index[v] = v, degree
+                    neighbors[degree] = v
+                    neighbor_index[v] = degree
                     degree += 1
                 elif neighbor_index[parent[i]] >= 0:
                     a, b = neighbor_index[parent[i]], a
@@ -101,7 +104,9 @@ def label_nodes(
     is_consistent = True
     for component in range(len(component_ptr) - 1):
         root = component_ptr[component]
-        nodes[root].color, nodes[root].head, nodes[root].tail = -1, root, root
+        nodes[root].color = -1
+        nodes[root].head = root
+        nodes[root].tail = root
         nodes[root].head_mark = nodes[root].tail_mark = 0
         for v in range(root + 1, component_ptr[component + 1]):
             _prefetch_parents(nodes, parent, table, nodes[v].parent_start)
@@ -113,7 +118,8 @@ def label_nodes(
                 _has_product_neighbors(v, root, nodes, parent)
                 and _insert_label(v, nodes, parent, table)
             ):
-                nodes[v].head, is_consistent = FAILED, False
+                nodes[v].head = FAILED
+                is_consistent = False
                 for u in _get_parents(v, nodes, parent):
                     while u != root:
                         merge_sets(union_find_parent, np.int32(v), nodes[u].color)
@@ -149,7 +155,8 @@ def _infer_label(v: int, root: int, nodes: ndarray, parent: ndarray) -> None:
             nodes[v].head = FAILED
             return
         if nodes[u].color > color or (nodes[u].color == color and nodes[u].head > head):
-            color, head = nodes[u].color, nodes[u].head
+            color = nodes[u].color
+            head = nodes[u].head
     if head == root:
         color = nodes[v].color
     is_in_layer = True
@@ -158,7 +165,8 @@ def _infer_label(v: int, root: int, nodes: ndarray, parent: ndarray) -> None:
         is_in_layer &= (remainder == root) & ((u != root) | (nodes[v].color == color))
         if nodes[u].head != head:
             tail = remainder
-    nodes[v].color, nodes[v].tail = color, tail
+    nodes[v].color = color
+    nodes[v].tail = tail
     nodes[v].head = v if is_in_layer else head
 
 
@@ -168,7 +176,8 @@ def _has_product_neighbors(v: int, root: int, nodes: ndarray, parent: ndarray) -
 
     For head h and tail t, those parents are all (parent of h, t) and (h, parent of t).
     """
-    h, t = nodes[v].head, nodes[v].tail
+    h = nodes[v].head
+    t = nodes[v].tail
     parents = _get_parents(v, nodes, parent)
     head_parents = _get_parents(h, nodes, parent)
     tail_parents = _get_parents(t, nodes, parent)
@@ -182,9 +191,11 @@ def _has_product_neighbors(v: int, root: int, nodes: ndarray, parent: ndarray) -
         nodes[u].tail_mark = v
     is_valid = True
     for u in parents:
-        a, b = root, u  # the coordinates of u, split like (h, t)
+        a = root
+        b = u  # the coordinates of u, split like (h, t)
         if nodes[u].color == nodes[v].color:
-            a, b = nodes[u].head, nodes[u].tail
+            a = nodes[u].head
+            b = nodes[u].tail
         changes_head = (b == t) & (nodes[a].head_mark == v)
         changes_tail = (a == h) & (nodes[b].tail_mark == v)
         is_valid &= changes_head | changes_tail
@@ -202,8 +213,10 @@ def _insert_label(v: int, nodes: ndarray, parent: ndarray, table: ndarray) -> bo
     for u in _get_parents(v, nodes, parent):
         best = min(best, np.int64(max(nodes[u].child_count, HUB_CHILD_COUNT)) << 32 | u)
     best_parent = nodes[best & 0xFFFFFFFF]
-    start, capacity = best_parent.table_start, 2 * best_parent.child_count
-    head, tail = nodes[v].head, nodes[v].tail
+    start = best_parent.table_start
+    capacity = 2 * best_parent.child_count
+    head = nodes[v].head
+    tail = nodes[v].tail
     digest = (np.int64(head) << 32 | tail) * 0x5851F42D4C957F2D
     digest = (digest ^ digest >> 32) * 0x2545F4914F6CDD1D >> 32 & 0xFFFFFFFF
     slot = digest * capacity >> 32
@@ -228,9 +241,11 @@ def expand_labels(
 
     ``shape`` has a row of ones for each component, and receives its factors' sizes.
     """
-    next_id, axis_count = 0, factor_node.shape[1]
+    next_id = 0
+    axis_count = factor_node.shape[1]
     for component in range(len(component_ptr) - 1):
-        root, end = component_ptr[component], component_ptr[component + 1]
+        root = component_ptr[component]
+        end = component_ptr[component + 1]
         for v in range(root + 1, end):
             if nodes[v].head == v:
                 shape[component, axis_of_color[nodes[v].color]] += 1
@@ -242,7 +257,8 @@ def expand_labels(
             upcoming = nodes[min(v + 16, end - 1)]
             prefetch(factor_node, upcoming.head * axis_count)
             prefetch(factor_node, upcoming.tail * axis_count)
-            head, axis = nodes[v].head, axis_of_color[nodes[v].color]
+            head = nodes[v].head
+            axis = axis_of_color[nodes[v].color]
             for j in range(axis_count):
                 factor_node[v, j] = factor_node[nodes[v].tail, j]
             if head == v:

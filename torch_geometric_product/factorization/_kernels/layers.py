@@ -38,7 +38,8 @@ def _create_layers(
     count = len(parent)
     fibers = [set(range(0)) for _ in range(count)]
     adjacent = [set(range(0)) for _ in range(count)]
-    pivot, degree = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    pivot = np.zeros(count, np.int64)
+    degree = np.zeros(count, np.int64)
     for v, a in enumerate(layer):
         if a < 0:
             continue
@@ -49,7 +50,8 @@ def _create_layers(
                 adjacent[a].add(layer[graph.col[arc]])
                 arc_count += 1
         if arc_count > degree[a]:
-            pivot[a], degree[a] = v, arc_count
+            pivot[a] = v
+            degree[a] = arc_count
     return Layers(parent, fibers, adjacent, pivot, degree)
 
 
@@ -82,9 +84,11 @@ def _compute_merge_cost(
     """
     parent, fibers, adjacent, _, _ = layers
     size = min(len(fibers[a]), len(fibers[b]))
-    few, many = adjacent[a], adjacent[b]
+    few = adjacent[a]
+    many = adjacent[b]
     few, many = (few, many) if len(few) < len(many) else (many, few)
-    common_count, missing_count = 0, -slack
+    common_count = 0
+    missing_count = -slack
     if len(few) <= _MAX_ADJACENT:
         for c in few:
             common_count += parent[c] == c and c in many
@@ -93,7 +97,8 @@ def _compute_merge_cost(
     for x, y in ((a, b), (b, a)):
         if len(adjacent[x]) > _MAX_ADJACENT:
             continue
-        others, own_fibers = adjacent[y], fibers[y]
+        others = adjacent[y]
+        own_fibers = fibers[y]
         for c in adjacent[x]:
             if parent[c] == c and c not in others:
                 missing_count += _count_shared(fibers[c], own_fibers, 4 * size + slack)
@@ -109,7 +114,8 @@ def _merge_pair(layers: Layers, a: int, b: int) -> int:
         a, b = b, a
     parent[a] = b
     if degree[a] > degree[b]:
-        pivot[b], degree[b] = pivot[a], degree[a]
+        pivot[b] = pivot[a]
+        degree[b] = degree[a]
     for fiber in fibers[a]:
         fibers[b].add(fiber)
     for c in adjacent[a]:
@@ -161,7 +167,8 @@ def merge_layers(
         is_current = parent[center] == center and entry == _pack_size(layers, center)
         if not is_current or not 0 < degree[center] <= MAX_DEGREE:
             continue
-        v, count = pivot[center], 0
+        v = pivot[center]
+        count = 0
         for arc in range(graph.row_ptr[v], graph.row_ptr[v + 1]):
             if is_on_axis[graph.value[arc]] and layer[graph.col[arc]] != layer[v]:
                 clique[count] = find_root(parent, layer[graph.col[arc]])
@@ -172,7 +179,9 @@ def merge_layers(
             a = -heapq.heappop(others) & 0xFFFFFFFF
             if parent[a] != a or a in clique[:count]:
                 continue
-            best, first, second = -1, np.inf, np.inf
+            best = -1
+            first = np.inf
+            second = np.inf
             for i, b in enumerate(clique[:count]):
                 if _can_merge(fibers[a], fibers[b]):
                     is_duplicate[a if len(fibers[a]) < len(fibers[b]) else b] = True

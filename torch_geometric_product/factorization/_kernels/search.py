@@ -23,7 +23,8 @@ def pack_by_direction(
     """
     forward_count = backward_count = 0
     for arc in range(len(source)):
-        u, v = source[arc], target[arc]
+        u = source[arc]
+        v = target[arc]
         key = np.int64(min(u, v)) << bits | max(u, v)
         if length is not None:
             key = key << (63 - 2 * bits) | length[arc]
@@ -54,11 +55,13 @@ def run_bfs(
     parent_count = parent_ptr[current]
     for root in roots:
         if rank[root] < 0:
-            order[queue_end], rank[root] = root, queue_end
+            order[queue_end] = root
+            rank[root] = queue_end
             queue_end += 1
         while current < queue_end:
             if current == level_end:
-                level_start, level_end = current, queue_end
+                level_start = current
+                level_end = queue_end
             if current + 16 < queue_end:  # prefetch one indirection at each distance
                 prefetch(row_ptr, order[current + 16])
                 prefetch(target, row_ptr[order[current + 8]])
@@ -69,7 +72,8 @@ def run_bfs(
             for arc in range(row_ptr[node], row_ptr[node + 1]):
                 neighbor = target[arc]
                 if rank[neighbor] < 0:
-                    order[queue_end], rank[neighbor] = neighbor, queue_end
+                    order[queue_end] = neighbor
+                    rank[neighbor] = queue_end
                     queue_end += 1
                 parent[parent_count] = rank[neighbor]
                 parent_count += rank[neighbor] < level_start
@@ -101,11 +105,13 @@ def run_dijkstra(
         heap = [np.int64(root)]
         while len(heap) > 0:
             entry = heapq.heappop(heap)
-            node_distance, node = entry >> bits, entry & ((1 << bits) - 1)
+            node_distance = entry >> bits
+            node = entry & ((1 << bits) - 1)
             if node_distance > distance[node]:
                 continue
             for arc in range(row_ptr[node], row_ptr[node + 1]):
-                neighbor, new_distance = target[arc], node_distance + length[arc]
+                neighbor = target[arc]
+                new_distance = node_distance + length[arc]
                 if new_distance < distance[neighbor]:
                     distance[neighbor] = new_distance
                     heapq.heappush(heap, new_distance << bits | neighbor)
@@ -114,6 +120,7 @@ def run_dijkstra(
                 elif distance[neighbor] == node_distance - length[arc]:
                     parent[parent_count] = rank[neighbor]
                     parent_count += 1
-            order[ranked_count], rank[node] = node, ranked_count
+            order[ranked_count] = node
+            rank[node] = ranked_count
             ranked_count += 1
             parent_ptr[ranked_count] = parent_count

@@ -45,7 +45,8 @@ def get_first(queue: ndarray) -> tuple[int, int]:
 
 @helper
 def _has_edge(graph: CSR, u: int, v: int) -> bool:
-    low, high = graph.row_ptr[u], graph.row_ptr[u + 1] - 1
+    low = graph.row_ptr[u]
+    high = graph.row_ptr[u + 1] - 1
     while low < high:
         middle = (low + high) // 2
         if graph.col[middle] < v:
@@ -59,7 +60,8 @@ def _has_edge(graph: CSR, u: int, v: int) -> bool:
 def _is_diagonal(graph: CSR, rank: ndarray, a: int, b: int) -> bool:
     """Return whether two nodes are not adjacent, and share at most two neighbors."""
     u, v = (a, b) if rank[a] < rank[b] else (b, a)
-    start, count = graph.row_ptr[u], 0
+    start = graph.row_ptr[u]
+    count = 0
     for arc in range(start, min(graph.row_ptr[u + 1], start + MAX_DEGREE // 2)):
         count += _has_edge(graph, v, graph.col[arc])
     return count <= 2 and not _has_edge(graph, u, v)
@@ -91,7 +93,9 @@ def find_squares(
                         continue
                     if is_counting:
                         wedges[w, 1] = wedges[w, 1] + 1 if wedges[w, 0] == u else 1
-                        wedges[w, 0], wedges[w, 2], wedges[w, 3] = u, i, j
+                        wedges[w, 0] = u
+                        wedges[w, 2] = i
+                        wedges[w, 3] = j
                     elif wedges[w, 1] == 2 and wedges[w, 2] != i:
                         k = wedges[w, 2]
                         cycle = edge[i], edge[j], edge[wedges[w, 3]], edge[k]
@@ -139,7 +143,8 @@ def propagate_labels(
             if priority == ABSENT:
                 break
             set_priority(queue, edge, np.int64(ABSENT))
-        axis, votes[edge, 0] = label[edge], _FINAL
+        axis = label[edge]
+        votes[edge, 0] = _FINAL
         degree[endpoints[edge, 0], axis] += 1
         degree[endpoints[edge, 1], axis] += 1
         for entry in range(side_ptr[edge], side_ptr[edge + 1]):
@@ -148,8 +153,11 @@ def propagate_labels(
                 if votes[other, 0] == _FINAL:
                     continue
                 votes[other, axis] += 5 if step == 2 else -6
-                u, v = endpoints[other, 0], endpoints[other, 1]
-                best, first, second = 0, -(2**30), -(2**30)
+                u = endpoints[other, 0]
+                v = endpoints[other, 1]
+                best = 0
+                first = -(2**30)
+                second = -(2**30)
                 for k in range(votes.shape[1]):
                     score = votes[other, k] + degree[u, k] + degree[v, k]
                     if score > first:
