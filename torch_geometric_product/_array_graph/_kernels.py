@@ -183,13 +183,34 @@ def project_arcs(
 
 
 @kernel
-def scatter_min_positions(factor_node: ndarray, pos: ndarray, out: ndarray) -> None:
-    """Lower each factor node's row of ``out`` to the minimum ``pos`` of its nodes."""
-    for v in range(len(factor_node)):
-        for axis in range(factor_node.shape[1]):
-            node = factor_node[v, axis]
-            for dim in range(pos.shape[1]):
-                out[node, dim] = min(out[node, dim], pos[v, dim])
+def walk_chain(
+    source: ndarray, target: ndarray, neighbors: ndarray, rank: ndarray
+) -> bool:
+    """Rank the nodes along a path or a cycle; return ``False`` for any other graph.
+
+    ``neighbors``, of shape ``[N, 2]``, and ``rank`` hold -1.
+    """
+    for arc in range(len(source)):
+        for u, v in ((source[arc], target[arc]), (target[arc], source[arc])):
+            slot = int(neighbors[u, 0] >= 0 and neighbors[u, 0] != v)
+            if neighbors[u, slot] >= 0 and neighbors[u, slot] != v:
+                return False
+            neighbors[u, slot] = v
+    node = 0
+    previous = max(neighbors[0, 0], neighbors[0, 1])
+    for v in range(len(rank)):
+        if neighbors[v, 1] < 0:  # the lowest end of a path
+            node = v
+            previous = -1
+            break
+    for index in range(len(rank)):
+        if node < 0 or rank[node] >= 0:
+            return False
+        rank[node] = index
+        successor = neighbors[node, 0] + neighbors[node, 1] - previous
+        previous = node
+        node = successor
+    return True
 
 
 @kernel

@@ -42,6 +42,18 @@ class Arcs(NamedTuple):
         """Add ``offset`` to each endpoint, in a graph of ``num_nodes``."""
         return Arcs(num_nodes, self.source + offset, self.target + offset, *self[3:])
 
+    def renumber_nodes(self, new_index: ndarray) -> Arcs:
+        """Return the graph in which node v is ``new_index[v]``, without edge IDs."""
+        source, target, _, order = group_pairs(
+            first=new_index.take(self.source),
+            second=new_index.take(self.target),
+            bound=self.num_nodes,
+            with_members=self.weight is not None,
+        )
+        if self.weight is None:
+            return Arcs(self.num_nodes, source, target)
+        return Arcs(self.num_nodes, source, target, self.weight[order])
+
     def count_out_degrees(self) -> ndarray:
         return np.bincount(self.source, minlength=self.num_nodes)
 

@@ -1,6 +1,7 @@
 """The public entry point of the factorization, and its validated options."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,16 +17,19 @@ from torch_geometric_product._array_graph.projection import (
     validate_rtol,
 )
 from torch_geometric_product._graph_io import Edges, Graph, WeightKey, read_graph
+from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import (
     MAX_FACTORS,
     validate_choice,
     validate_integer,
 )
 from torch_geometric_product.factorization.approximate import (
-    find_near_product,
-    fit_factors,
+    build_near_factorization,
+    find_near_coordinates,
 )
-from torch_geometric_product.factorization.axis_order import sort_axes
+from torch_geometric_product.factorization.axis_order import order_axes
+from torch_geometric_product.factorization.fit import fit_factors
+from torch_geometric_product.factorization.node_order import renumber_axes
 from torch_geometric_product.factorization.primes import find_primes
 from torch_geometric_product.factorization.templates import (
     AxisTemplates,
@@ -53,11 +57,14 @@ def factorize(
     primes that all its components share, and one disconnected factor for the remainder.
     Self loops and edge features are ignored.
 
+    A factor whose edges can all run from a lower to a higher node is numbered so that
+    they do. Any other path or cycle is numbered along its edges.
+
     Args:
         graph: A ``Data``, a networkx graph or an adjacency matrix. It may be weighted
             and directed; an undirected ``Data`` lists each edge in both directions. Its
             ``pos``, if any, orders isomorphic factors and the nodes of each factor,
-            except along axes that are already in row-major order.
+            where neither the edges nor a row-major numbering does.
         rtol: The relative tolerance on weights. Along each other axis, the copies of an
             edge must satisfy ``max - min <= rtol * max(abs)``.
         search: The order in which nodes are labeled: ``"bfs"`` by hop count, or
@@ -82,14 +89,20 @@ def factorize(
         >>> factorize(nx.circulant_graph(15, [3, 5])).shape
         (3, 5)
     """
-    factorizer = Factorizer(rtol, search, like, num_factors, approximate)
+    factorizer = Factorizer(
+        rtol=rtol,
+        search=search,
+        like=like,
+        num_factors=num_factors,
+        approximate=approximate,
+    )
     edges = read_graph(graph, weight, with_edge_attr=False)
     pos = read_positions(graph, edges.num_nodes)
     result = factorizer.find_factors(read_arcs(edges), pos)
     factors = [build_factor(factor, edges) for factor in result.factors]
     coord = torch.from_numpy(result.coord).to(edges.edge_index.device)
     if isinstance(result, NearFactorization):
-        edges = _detach_values(read_graph(graph, weight))
+        edges = Edges(*map(_detach, read_graph(graph, weight)))
         product: ProductGraph = NearProductGraph(*factors, coord=coord, edges=edges)
     else:
         product = ProductGraph(*factors, coord=coord)
@@ -111,11 +124,12 @@ class Factorizer:
 
     def __init__(
         self,
+        *,
         rtol: float,
         search: str,
         like: Sequence[KnownFactor | None] | None,
-        num_factors: int | None = None,
-        approximate: bool = False,
+        num_factors: int | None,
+        approximate: bool,
     ) -> None:
         if num_factors is not None:
             num_factors = validate_integer(num_factors, "num_factors", 1, MAX_FACTORS)
@@ -143,14 +157,14 @@ class Factorizer:
 
     def find_factors(self, arcs: Arcs, pos: ndarray | None) -> Factorization:
         """Return the sorted primes, or one factor for each entry of ``like``."""
-        if self.like is not None and (result := self._axes.match_row_major(arcs)):
-            return result
-        primes = find_primes(arcs, self.rtol, self.search == "dijkstra", pos)
+        if self.like and (result := self._axes.match_row_major(arcs)):
+            return renumber_axes(result, dict.fromkeys(self._axes.unknown_axes, pos))
+        use_dijkstra = self.search == "dijkstra"
+        primes = find_primes(arcs, self.rtol, use_dijkstra=use_dijkstra, pos=pos)
         if self.approximate and (near := self._approximate(arcs, primes, pos)):
             return near
-        if len(primes.factors) > 1:
-            primes = sort_axes(primes, self.rtol, pos)
-        if self.like is None:
+        primes = order_axes(primes, self.rtol, pos)
+        if not self.like:
             return primes
         coords = Coordinatization.from_coord(self._axes.assign_primes(primes))
         result = merge_dependent_axes(arcs, coords, self.rtol)
@@ -160,13 +174,13 @@ class Factorizer:
                 "but not along the axes that like specifies; raise rtol, or give the "
                 "factors in like their weights"
             )
-        return result
+        return renumber_axes(result, dict.fromkeys(self._axes.unknown_axes))
 
     def _approximate(
         self, arcs: Arcs, primes: Factorization, pos: ndarray | None
     ) -> NearFactorization | None:
         """Return a near product with more factors than ``primes``, if it has few."""
-        count = self.num_factors or (len(self.like) if self.like else None)
+        count = self.num_factors or len(self.like or ()) or None
         prime_count = len(primes.factors)
         if prime_count >= (count or 2):
             return None
@@ -174,32 +188,27 @@ class Factorizer:
         if arcs.weight is not None:  # often only the weights prevent an exact product
             coord = find_primes(arcs._replace(weight=None), self.rtol, pos=pos).coord
         if coord is not None and coord.shape[1] <= prime_count:
-            coord = find_near_product(arcs, count)
-            pos = None
+            coord = find_near_coordinates(arcs, count)
         if coord is None or coord.shape[1] <= prime_count:
             return None
-        result = sort_axes(_fit_near_factors(arcs, coord), self.rtol, pos)
-        if self.like is not None:
-            result = _fit_near_factors(arcs, self._axes.assign_primes(result))
+        result = build_near_factorization(arcs, coord, self.rtol, pos=pos)
+        if self.like:
+            coord = self._axes.assign_primes(result)
+            result = Factorization(coord, fit_factors(arcs, coord).factors)
         return NearFactorization(*result)
 
 
-def _fit_near_factors(arcs: Arcs, coord: ndarray) -> Factorization:
-    return Factorization(coord, fit_factors(arcs, coord).factors)
-
-
-def _detach_values(edges: Edges) -> Edges:
-    index, weight, num_nodes, attr = edges
-    weight, attr = (z if z is None else z.detach() for z in (weight, attr))
-    return Edges(index, weight, num_nodes, attr)
+def _detach(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def read_positions(graph: Graph, num_nodes: int) -> ndarray | None:
     """Return ``graph.pos`` as ``[N, D]``, if each node has a real, finite row."""
-    pos = graph.pos if isinstance(graph, Data) else None
-    if not isinstance(pos, Tensor) or pos.is_complex():
+    if not isinstance(graph, Data) or not isinstance(pos := graph.pos, Tensor):
         return None
-    if pos.shape[:1] != (num_nodes,) or not pos.numel():
+    if pos.is_complex() or pos.shape[:1] != (num_nodes,) or not pos.numel():
         return None
-    array = pos.detach().cpu().double().contiguous().numpy().reshape(num_nodes, -1)
-    return array if np.isfinite(array).all() else None
+    array = to_array(pos.cpu().double().contiguous()).reshape(num_nodes, -1)
+    if not np.isfinite(array).all():
+        return None
+    return array

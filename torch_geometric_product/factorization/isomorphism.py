@@ -13,12 +13,11 @@ from torch_geometric_product._array_graph.arcs import (
     symmetrize,
 )
 from torch_geometric_product._array_graph.csr import CSR
-from torch_geometric_product._validation import (
-    MAX_ISOMORPHISM_BASE_STEPS,
-    MAX_ISOMORPHISM_STEPS_PER_ARC,
-)
 from torch_geometric_product.factorization._lazy import kernels
 
+# The test stops after this base (a few seconds) plus a linear term.
+MAX_ISOMORPHISM_BASE_STEPS = 20_000_000
+MAX_ISOMORPHISM_STEPS_PER_ARC = 200
 STEPS_PER_CALL = 1_000_000  # bounds the latency of KeyboardInterrupt
 
 

@@ -20,19 +20,22 @@ from torch_geometric_product._array_graph.projection import (
 )
 from torch_geometric_product.factorization import search
 from torch_geometric_product.factorization._lazy import kernels
-from torch_geometric_product.factorization.axis_order import (
-    find_directions,
-    is_row_major,
-    renumber_by_position,
-)
 from torch_geometric_product.factorization.isomorphism import IsomorphismMatcher
+from torch_geometric_product.factorization.node_order import (
+    is_row_major,
+    locate_factor_nodes,
+    rank_by_position,
+)
 from torch_geometric_product.factorization.search import ShortestPathDAG
 
 
 def find_primes(
     arcs: Arcs, rtol: float, use_dijkstra: bool = False, pos: ndarray | None = None
 ) -> Factorization:
-    """Return the unsorted primes, with nodes numbered by ``pos`` or by occurrence."""
+    """Return the unsorted primes, whose nodes are numbered by first occurrence.
+
+    ``pos`` only aligns the components of a disconnected graph.
+    """
     length = None
     if use_dijkstra and arcs.weight is not None:
         length = search.quantize_weights(arcs.weight, arcs.num_nodes, rtol)
@@ -47,23 +50,15 @@ def find_primes(
         coords = labeling.compute_coordinates()
         if coords is None:
             continue
-        if dag.is_connected:
-            coords = renumber_by_position(coords, pos)
         factors = project_onto_factors(arcs, coords, rtol)
         if factors is None:
             continue
         if dag.is_connected:
             return coords.to_factorization(factors)
-        shared = _extract_shared_primes(coords, factors, rtol, pos=None)
-        if shared and pos is not None and not _has_row_major_shared_axes(shared):
-            # Align the components by pos, since each could be reflected separately.
-            coords = renumber_by_position(coords, pos)
-            factors = project_onto_factors(arcs, coords, rtol)
-            assert factors is not None
-            shared = _extract_shared_primes(coords, factors, rtol, pos)
+        shared = _combine_components(coords, factors, rtol, pos=pos)
         if shared is None:
             break
-        return merge_dependent_axes(arcs, renumber_by_position(shared, pos), rtol)
+        return merge_dependent_axes(arcs, shared, rtol)
     return to_single_factor(arcs)
 
 
@@ -143,10 +138,26 @@ class Labeling:
         kernels.labeling.expand_labels(
             component_ptr, self.nodes, axis_of_color, by_rank, shape
         )
-        factor_node = np.empty_like(by_rank)
-        kernels.labeling.gather_rows(by_rank, rank, factor_node)
-        coords = Coordinatization(factor_node, shape, color, self.union_find_parent)
+        coords = Coordinatization(
+            factor_node=by_rank.take(rank, axis=0),
+            shape=shape,
+            color=color,
+            union_find_parent=self.union_find_parent,
+        )
         return coords.renumber_by_first_occurrence()
+
+
+def _combine_components(
+    coords: Coordinatization, factors: Arcs, rtol: float, pos: ndarray | None
+) -> Coordinatization | None:
+    """Return the shared primes, aligned by ``pos`` unless they are row-major."""
+    shared = _extract_shared_primes(coords, factors, rtol, pos=None)
+    if not shared or pos is None or all(map(is_row_major, shared.factor_node.T[:-1])):
+        return shared
+    new_index = rank_by_position(coords, pos)  # each component could be reflected
+    coords.factor_node = new_index[coords.factor_node]
+    factors = factors.renumber_nodes(new_index)
+    return _extract_shared_primes(coords, factors, rtol, pos=pos)
 
 
 def _extract_shared_primes(
@@ -186,10 +197,6 @@ def _extract_shared_primes(
     return Coordinatization.from_coord(coord).renumber_by_first_occurrence()
 
 
-def _has_row_major_shared_axes(shared: Coordinatization) -> bool:
-    return all(is_row_major(column) for column in shared.factor_node.T[:-1])
-
-
 def _sort_component_primes(coords: Coordinatization, pos: ndarray | None) -> ndarray:
     """Order all primes so that isomorphic ones correspond between components.
 
@@ -202,4 +209,7 @@ def _sort_component_primes(coords: Coordinatization, pos: ndarray | None) -> nda
     for column in coords.factor_node.T:
         np.add.at(sums[0], column, node_hash)
         np.add.at(sums[1], column, nodes)
-    return np.lexsort([*sums[:, coords.factor_ptr[:-1]], find_directions(coords, pos)])
+    keys = list(sums[:, coords.factor_ptr[:-1]])
+    if pos is not None:
+        keys.append(locate_factor_nodes(coords, pos)[1])
+    return np.lexsort(keys)

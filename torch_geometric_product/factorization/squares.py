@@ -1,5 +1,6 @@
 """Labels the edges of a graph with axes, by votes of the squares that they lie in."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,8 @@ class Squares:
         graph: Both directions of each edge, whose value is the index of the edge.
         sides: ``[S, 4]``, the edges of each square in cyclic order.
         square_count: The number of squares of each edge.
+        is_common: Whether most edges lie in a square. Otherwise there are no seeds.
+        seeds: A few rows of ``sides``, from which labels and coordinates can spread.
     """
 
     def __init__(self, arcs: Arcs) -> None:
@@ -58,14 +61,30 @@ class Squares:
         count = kernels.squares.find_squares(
             self.graph,
             rank=np.diff(self.graph.row_ptr) * np.int64(size) + np.arange(size),
-            wedges=np.full((size, 4), -1, np.int32),
+            wedges=np.zeros(size, kernels.squares.WEDGE_DTYPE),
             square_count=self.square_count,
             squares=sides,
         )
         self.sides = sides[:count]
-        self._side_index = sort_with_indices(
-            self.sides.ravel().astype(np.int64), len(low).bit_length()
-        )
+        self.is_common = 2 * np.count_nonzero(self.square_count) > len(low)
+        if self.is_common:
+            self._select_seeds()
+
+    @functools.cached_property
+    def _side_index(self) -> ndarray:
+        """The entries of the flattened ``sides``, sorted by edge."""
+        bits = len(self.endpoints).bit_length()
+        return sort_with_indices(self.sides.ravel().astype(np.int64), bits)
+
+    def _select_seeds(self) -> None:
+        """Select a few random squares with many neighbors, the best first."""
+        first = self.sides[:, 0]
+        others = self.sides[:, 1:].ravel()
+        component = find_components(len(self.endpoints), first.repeat(3), others)[first]
+        reachable = np.flatnonzero(component == np.bincount(component).argmax())
+        seeds = self.sides[np.random.default_rng(0).choice(reachable, 48)]
+        self.seeds = seeds[self.square_count[seeds].sum(axis=1).argsort()[:-5:-1]]
+        self._reachable_fraction = len(reachable) / len(first)
 
     def count_degrees(self, edge_mask: ndarray) -> ndarray:
         """Return each node's number of edges in ``edge_mask``."""
@@ -74,19 +93,13 @@ class Squares:
         return degree
 
     def label_edges(self, axis_count: int) -> Labels:
-        """Return the best labels that spread from any of a few random squares."""
-        first = self.sides[:, 0]
-        others = self.sides[:, 1:]
-        edge_count = len(self.square_count)
-        component = find_components(edge_count, first.repeat(3), others.ravel())[first]
-        reachable = np.flatnonzero(component == np.bincount(component).argmax())
-        seeds = self.sides[np.random.default_rng(0).choice(reachable, 48)]
+        """Return the best labels that spread from any of the seeds."""
         trials = []
-        for seed in seeds[self.square_count[seeds].sum(axis=1).argsort()[:-5:-1]]:
-            label = np.full(edge_count, -1, np.int8)
+        for seed in self.seeds:
+            label = np.full(len(self.endpoints), -1, np.int8)
             label[seed] = 0, 1, 0, 1
             trials.append(self.extend_labels(label, axis_count))
-            if trials[-1].consistency > 0.9 * len(reachable) / len(first):
+            if trials[-1].consistency > 0.9 * self._reachable_fraction:
                 break
         return max(trials, key=lambda labels: labels.consistency)
 
@@ -100,7 +113,7 @@ class Squares:
             side_ptr=np.r_[0, self.square_count.cumsum()],
             side_index=self._side_index,
             seeds=np.flatnonzero(label >= 0),
-            queue=kernels.squares.create_queue(len(label)),
+            queue=kernels.priority_queue.create_queue(len(label)),
             votes=np.zeros((len(label), axis_count), np.int32),
             degree=np.zeros((self.edges.num_nodes, axis_count), np.int32),
             label=label,

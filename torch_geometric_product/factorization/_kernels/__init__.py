@@ -8,8 +8,19 @@ from torch_geometric_product.factorization._kernels import (
     isomorphism,
     labeling,
     layers,
+    ordering,
+    priority_queue,
     search,
     squares,
 )
 
-__all__ = ["embedding", "isomorphism", "labeling", "layers", "search", "squares"]
+__all__ = [
+    "embedding",
+    "isomorphism",
+    "labeling",
+    "layers",
+    "ordering",
+    "priority_queue",
+    "search",
+    "squares",
+]

@@ -14,18 +14,19 @@ from numpy import ndarray
 
 from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._jit.compile import helper, kernel
+from torch_geometric_product.factorization._kernels.records import build_record_dtype
 
 HASH_MULTIPLIER = 0x5851F42D4C957F2D
 KEY_BITS = 35  # packed with a cell; a key collision only causes more backtracking
 
 
-def _build_record_dtype(*fields: str) -> np.dtype:
-    return np.dtype((np.record, [(name, np.int64) for name in fields]))
-
-
 # Where a paused search resumes, and one level of its backtracking stack.
-STATE_DTYPE = _build_record_dtype("graph", "cell_count", "depth", "choice", "cell")
-LEVEL_DTYPE = _build_record_dtype("cell_count", "cell", "first_choice", "last_choice")
+STATE_DTYPE = build_record_dtype(
+    graph=int, cell_count=int, depth=int, choice=int, cell=int
+)
+LEVEL_DTYPE = build_record_dtype(
+    cell_count=int, cell=int, first_choice=int, last_choice=int
+)
 
 
 class Partition(NamedTuple):
@@ -100,7 +101,9 @@ def refine_partition(
             is_match &= partition.trace[start + i] == partition.trace[pattern_start + i]
         touched_count = 0
         if depth == 0:
-            return cell_count if is_match else -cell_count, trace, steps
+            if not is_match:
+                cell_count = -cell_count
+            return cell_count, trace, steps
         depth -= 1
         splitter = partition.stack[depth]
         partition.is_pending[splitter] = 0
@@ -159,11 +162,9 @@ def _split_cells(
             run_key = partition.sort_key[count - 1]
             run_start = run_end
             while count > 0 and partition.sort_key[count - 1] == run_key:
-                count, run_start, v = (
-                    count - 1,
-                    run_start - 1,
-                    partition.touched[count - 1],
-                )
+                count -= 1
+                run_start -= 1
+                v = partition.touched[count]
                 displaced = partition.node[run_start]
                 old_position = partition.position[v]
                 partition.node[old_position] = displaced
@@ -222,59 +223,45 @@ def find_isomorphisms(
     size = graph_ptr[graphs[0] + 1] - pattern_start
     state = saved_state[0]
     steps = 0
-    i = state.graph
-    cell_count = state.cell_count
-    depth = state.depth
-    choice = state.choice
-    cell = state.cell
-    while i < len(graphs) and steps < max_steps:
-        start = graph_ptr[graphs[i]]
+    while state.graph < len(graphs) and steps < max_steps:
+        start = graph_ptr[graphs[state.graph]]
         end = start + size
-        if cell_count == 0:
-            choice = cell = start
+        if state.cell_count == 0:
+            state.cell = start
         cell_count, _, refinement_steps = refine_partition(
-            links, partition, start, end, cell_count, choice, pattern_start
+            links, partition, start, end, state.cell_count, state.choice, pattern_start
         )
+        state.cell_count = abs(cell_count)
         steps += 1 + refinement_steps
         if 0 < cell_count < size:  # individualize a node of the first larger cell
-            while partition.size[cell] == 1:
-                cell += 1
-            choice = partition.node[cell]
-            level = levels[depth]
+            while partition.size[state.cell] == 1:
+                state.cell += 1
+            level = levels[state.depth]
             level.cell_count = cell_count
-            level.cell = cell
-            level.first_choice = choice
+            level.cell = state.cell
+            level.first_choice = state.choice = partition.node[state.cell]
             level.last_choice = -1
-            depth += 1
+            state.depth += 1
             continue
         if cell_count == size:
             for k in range(size):
                 mapping[partition.node[start + k]] = partition.node[pattern_start + k]
             steps += size + arcs.row_ptr[end] - arcs.row_ptr[start]
-            is_isomorphic[i] = _preserves_arcs(
+            is_isomorphic[state.graph] = _preserves_arcs(
                 arcs, rtol, mapping, start, end, partition.touched
             )
-        choice = -1
-        while depth > 0 and choice < 0 and not is_isomorphic[i]:  # backtrack
-            level = levels[depth - 1]
-            _undo_splits(partition, start, abs(cell_count), level.cell_count)
-            cell = level.cell
-            cell_count = level.cell_count
-            choice = _find_next_choice(
-                partition, cell, level.first_choice, level.last_choice
-            )
-            level.last_choice = choice
-            steps += partition.size[cell]
-            depth -= choice < 0
-        if choice < 0:
-            i = i + 1
-            cell_count = 0
-            depth = 0
-    state.graph = i
-    state.cell_count = cell_count
-    state.depth = depth
-    state.choice = choice
-    state.cell = cell
+        state.choice = -1
+        while state.depth > 0 and state.choice < 0 and not is_isomorphic[state.graph]:
+            level = levels[state.depth - 1]  # backtrack
+            _undo_splits(partition, start, state.cell_count, level.cell_count)
+            state.cell = level.cell
+            state.cell_count = level.cell_count
+            state.choice = level.last_choice = _find_next_choice(partition, level)
+            steps += partition.size[level.cell]
+            state.depth -= state.choice < 0
+        if state.choice < 0:
+            state.graph += 1
+            state.cell_count = state.depth = 0
     return steps
 
 
@@ -292,13 +279,12 @@ def _undo_splits(
 
 
 @helper
-def _find_next_choice(
-    partition: Partition, cell: int, first_choice: int, last_choice: int
-) -> int:
-    """Return the lowest node of ``cell`` that has not been tried, or -1."""
+def _find_next_choice(partition: Partition, level: np.record) -> int:
+    """Return the lowest node of the level's cell that has not been tried, or -1."""
     choice = -1
-    for v in partition.node[cell : cell + partition.size[cell]]:
-        if v != first_choice and v > last_choice and (choice < 0 or v < choice):
+    for v in partition.node[level.cell : level.cell + partition.size[level.cell]]:
+        is_untried = v != level.first_choice and v > level.last_choice
+        if is_untried and (choice < 0 or v < choice):
             choice = v
     return choice
 
@@ -322,6 +308,6 @@ def _preserves_arcs(
             ):
                 return False
             error = abs(weight[arc] - weight[image])
-            if error > rtol * abs(weight[arc]) and error > rtol * abs(weight[image]):
+            if error > rtol * max(abs(weight[arc]), abs(weight[image])):
                 return False
     return True

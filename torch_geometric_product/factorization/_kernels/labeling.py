@@ -20,21 +20,21 @@ from numpy import ndarray
 from torch_geometric_product._array_graph._kernels import merge_sets
 from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product._jit.simd import prefetch
+from torch_geometric_product.factorization._kernels.records import build_record_dtype
 
 FAILED = -1  # the head of a node that has no consistent label
 HUB_CHILD_COUNT = 8192  # the hash set of a node with more children exceeds the cache
-_NODE_FIELDS = [
-    "parent_start",  # offset in ``parent``; the next node's is the end
-    "child_count",
-    "table_start",  # offset of its hash set, which has two slots for each child
-    "color",
-    "head",
-    "tail",
-    "head_mark",  # the last node whose head has this node as a parent
-    "tail_mark",  # the same for the tail
-]
 # One record for each node, so that a visit costs one cache miss.
-NODE_DTYPE = np.dtype((np.record, [(name, np.int32) for name in _NODE_FIELDS]))
+NODE_DTYPE = build_record_dtype(
+    parent_start=np.int32,  # offset in ``parent``; the next node's is the end
+    child_count=np.int32,
+    table_start=np.int32,  # offset of its hash set, which has two slots for each child
+    color=np.int32,
+    head=np.int32,
+    tail=np.int32,
+    head_mark=np.int32,  # the last node whose head has this node as a parent
+    tail_mark=np.int32,  # the same for the tail
+)
 
 
 @kernel
@@ -78,7 +78,8 @@ def merge_root_neighbors(
                     neighbor_index[v] = degree
                     degree += 1
                 elif neighbor_index[parent[i]] >= 0:
-                    a, b = neighbor_index[parent[i]], a
+                    b = a
+                    a = neighbor_index[parent[i]]
             if b >= 0:
                 spans_square[a, b] = spans_square[b, a] = True
         for a in range(degree):
@@ -105,8 +106,7 @@ def label_nodes(
     for component in range(len(component_ptr) - 1):
         root = component_ptr[component]
         nodes[root].color = -1
-        nodes[root].head = root
-        nodes[root].tail = root
+        nodes[root].head = nodes[root].tail = root
         nodes[root].head_mark = nodes[root].tail_mark = 0
         for v in range(root + 1, component_ptr[component + 1]):
             _prefetch_parents(nodes, parent, table, nodes[v].parent_start)
@@ -191,8 +191,8 @@ def _has_product_neighbors(v: int, root: int, nodes: ndarray, parent: ndarray) -
         nodes[u].tail_mark = v
     is_valid = True
     for u in parents:
-        a = root
-        b = u  # the coordinates of u, split like (h, t)
+        a = root  # (a, b) are the coordinates of u, split like (h, t)
+        b = u
         if nodes[u].color == nodes[v].color:
             a = nodes[u].head
             b = nodes[u].tail
@@ -224,7 +224,9 @@ def _insert_label(v: int, nodes: ndarray, parent: ndarray, table: ndarray) -> bo
         other = nodes[table[start + slot]]
         if other.head == head and other.tail == tail:
             return False
-        slot = slot + 1 if slot + 1 < capacity else 0
+        slot += 1
+        if slot == capacity:
+            slot = 0
     table[start + slot] = v
     return True
 
@@ -266,12 +268,3 @@ def expand_labels(
                 shape[component, axis] += 1
             else:
                 factor_node[v, axis] = factor_node[head, axis]
-
-
-@kernel
-def gather_rows(matrix: ndarray, index: ndarray, out: ndarray) -> None:
-    """Write ``matrix[index]`` to ``out``, with prefetching."""
-    for i in range(len(index)):
-        prefetch(matrix, index[min(i + 32, len(index) - 1)] * matrix.shape[1])
-        for j in range(matrix.shape[1]):
-            out[i, j] = matrix[index[i], j]

@@ -58,10 +58,11 @@ def _create_layers(
 @helper(allocates=True)
 def _count_shared(a: set[int], b: set[int], limit: int) -> int:
     """Return the size of the intersection, or ``limit`` if that is lower."""
-    small, large = (a, b) if len(a) < len(b) else (b, a)
+    if len(a) >= len(b):
+        a, b = b, a
     count = 0
-    for fiber in small:
-        count += fiber in large
+    for fiber in a:
+        count += fiber in b
         if count >= limit:
             break
     return count
@@ -86,14 +87,16 @@ def _compute_merge_cost(
     size = min(len(fibers[a]), len(fibers[b]))
     few = adjacent[a]
     many = adjacent[b]
-    few, many = (few, many) if len(few) < len(many) else (many, few)
-    common_count = 0
-    missing_count = -slack
+    if len(few) >= len(many):
+        few, many = many, few
+    common_count = 0.0
     if len(few) <= _MAX_ADJACENT:
         for c in few:
             common_count += parent[c] == c and c in many
-    # If only one layer's missing edges are counted, so are only half of the edges.
-    edge_count = max(common_count / (1 if len(many) <= _MAX_ADJACENT else 2), 1) * size
+    if len(many) > _MAX_ADJACENT:  # only one layer's missing edges are counted
+        common_count /= 2
+    edge_count = max(common_count, 1) * size
+    missing_count = -slack
     for x, y in ((a, b), (b, a)):
         if len(adjacent[x]) > _MAX_ADJACENT:
             continue
@@ -180,21 +183,21 @@ def merge_layers(
             if parent[a] != a or a in clique[:count]:
                 continue
             best = -1
-            first = np.inf
-            second = np.inf
+            first = second = np.inf
+            # Along a path, fragments are short, and a few edges prove nothing.
+            slack = 6 * (count <= 2)
+            max_cost = 1.0 if count == 2 else 0.5
             for i, b in enumerate(clique[:count]):
                 if _can_merge(fibers[a], fibers[b]):
                     is_duplicate[a if len(fibers[a]) < len(fibers[b]) else b] = True
-                    # Along a path, fragments are short, and a few edges prove nothing.
-                    slack = 6 if count <= 2 else 0
                     # A cost above this limit is neither minimal nor a near tie.
-                    limit = min(first, 1.0 if count == 2 else 0.5) + 0.2
+                    limit = min(first, max_cost) + 0.2
                     cost = _compute_merge_cost(layers, a, b, slack, limit)
+                    second = min(second, max(first, cost))
                     if cost < first:
-                        best, first, second = i, cost, first
-                    else:
-                        second = min(second, cost)
-            if first > (1.0 if count == 2 and second == np.inf else 0.5):
+                        best = i
+                        first = cost
+            if first > max_cost or (first > 0.5 and second < np.inf):
                 clique[min(count, MAX_DEGREE - 1)] = a
                 count = min(count + 1, MAX_DEGREE)
             elif second - first > 0.1 and (count > 1 or min_size == 1):

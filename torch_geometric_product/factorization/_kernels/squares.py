@@ -9,38 +9,20 @@ from numpy import ndarray
 
 from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._jit.compile import helper, kernel
+from torch_geometric_product.factorization._kernels.priority_queue import (
+    ABSENT,
+    get_first,
+    set_priority,
+)
+from torch_geometric_product.factorization._kernels.records import build_record_dtype
 
 MAX_DEGREE = 64  # longer adjacency lists are not enumerated, which bounds the time
 MAX_SQUARES_PER_EDGE = 4  # on average, which bounds the memory
-ABSENT = 2**35 - 1  # the priority of an item that is not in a queue
-_ITEM_BITS = 28
 _FINAL = -(2**30)  # replaces the votes of an edge whose label is final
-
-
-def create_queue(item_count: int) -> ndarray:
-    """Return an empty priority queue: a tournament tree with one leaf for each item."""
-    return np.full(2 * item_count, ABSENT << _ITEM_BITS)
-
-
-@helper
-def set_priority(queue: ndarray, item: int, priority: int) -> None:
-    index = len(queue) // 2 + item
-    entry = np.int64(priority) << _ITEM_BITS | item
-    while index and queue[index] != entry:
-        queue[index] = entry
-        entry = min(entry, queue[index ^ 1])
-        index >>= 1
-
-
-@helper
-def get_priority(queue: ndarray, item: int) -> int:
-    return queue[len(queue) // 2 + item] >> _ITEM_BITS
-
-
-@helper
-def get_first(queue: ndarray) -> tuple[int, int]:
-    """Return the lowest priority value and its item."""
-    return queue[1] >> _ITEM_BITS, queue[1] & ((1 << _ITEM_BITS) - 1)
+# The paths of two arcs to a node from the last source that reached it, and one of them.
+WEDGE_DTYPE = build_record_dtype(
+    source=np.int32, path_count=np.int32, first_arc=np.int32, second_arc=np.int32
+)
 
 
 @helper
@@ -57,9 +39,10 @@ def _has_edge(graph: CSR, u: int, v: int) -> bool:
 
 
 @helper
-def _is_diagonal(graph: CSR, rank: ndarray, a: int, b: int) -> bool:
+def _is_diagonal(graph: CSR, rank: ndarray, u: int, v: int) -> bool:
     """Return whether two nodes are not adjacent, and share at most two neighbors."""
-    u, v = (a, b) if rank[a] < rank[b] else (b, a)
+    if rank[u] > rank[v]:
+        u, v = v, u
     start = graph.row_ptr[u]
     count = 0
     for arc in range(start, min(graph.row_ptr[u + 1], start + MAX_DEGREE // 2)):
@@ -78,8 +61,7 @@ def find_squares(
     """Write the edges of each square in cyclic order, and return how many there are.
 
     A square is found from its node of the highest ``rank`` (by degree), as in Chiba and
-    Nishizeki's algorithm, so hubs do not take quadratic time. ``wedges[w]`` holds the
-    last node u that reached w by two arcs, the number of such paths, and their arcs.
+    Nishizeki's algorithm, so hubs do not take quadratic time. ``wedges`` holds zeros.
     """
     row_ptr, target, edge = graph
     count = 0
@@ -87,29 +69,34 @@ def find_squares(
         for is_counting in (True, False):
             for i in range(row_ptr[u], row_ptr[u + 1]):
                 v = target[i]
-                for j in range(row_ptr[v], row_ptr[v + 1] if rank[v] < rank[u] else 0):
+                if rank[v] >= rank[u]:
+                    continue
+                for j in range(row_ptr[v], row_ptr[v + 1]):
                     w = target[j]
                     if rank[w] >= rank[u]:
                         continue
+                    wedge = wedges[w]
                     if is_counting:
-                        wedges[w, 1] = wedges[w, 1] + 1 if wedges[w, 0] == u else 1
-                        wedges[w, 0] = u
-                        wedges[w, 2] = i
-                        wedges[w, 3] = j
-                    elif wedges[w, 1] == 2 and wedges[w, 2] != i:
-                        k = wedges[w, 2]
-                        cycle = edge[i], edge[j], edge[wedges[w, 3]], edge[k]
+                        if wedge.source != u:
+                            wedge.source = u
+                            wedge.path_count = 0
+                        wedge.path_count += 1
+                        wedge.first_arc = i
+                        wedge.second_arc = j
+                    elif wedge.path_count == 2 and wedge.first_arc != i:
+                        k = wedge.first_arc
+                        cycle = edge[i], edge[j], edge[wedge.second_arc], edge[k]
                         fewest = MAX_SQUARES_PER_EDGE
-                        for e in cycle:
-                            fewest = min(fewest, square_count[e])
+                        for side in cycle:
+                            fewest = min(fewest, square_count[side])
                         if (
                             fewest < MAX_SQUARES_PER_EDGE
                             and _is_diagonal(graph, rank, v, target[k])
                             and _is_diagonal(graph, rank, np.int32(u), w)
                         ):
-                            for side in range(4):
-                                squares[count, side] = cycle[side]
-                                square_count[cycle[side]] += 1
+                            for index, side in enumerate(cycle):
+                                squares[count, index] = side
+                                square_count[side] += 1
                             count += 1
     return count
 
@@ -155,18 +142,18 @@ def propagate_labels(
                 votes[other, axis] += 5 if step == 2 else -6
                 u = endpoints[other, 0]
                 v = endpoints[other, 1]
-                best = 0
-                first = -(2**30)
-                second = -(2**30)
+                first = second = -(2**30)
                 for k in range(votes.shape[1]):
                     score = votes[other, k] + degree[u, k] + degree[v, k]
+                    second = max(second, min(first, score))
                     if score > first:
-                        best, first, second = k, score, first
-                    else:
-                        second = max(second, score)
-                margin = first - second
-                label[other] = best if margin >= 5 else -1
-                set_priority(queue, other, 2**30 - margin if margin >= 5 else ABSENT)
+                        label[other] = k
+                        first = score
+                priority = 2**30 - (first - second)
+                if first - second < 5:
+                    label[other] = -1
+                    priority = ABSENT
+                set_priority(queue, other, priority)
 
 
 @kernel
