@@ -85,6 +85,37 @@ def assert_stands_for(graph, data):
     assert list_edges(graph.off_axis_edge_index) == off_axis
 
 
+def generate_masks():
+    """Yield named masks whose edges determine the coordinates."""
+
+    def compute_radius(*shape):
+        offsets = np.indices(shape).T - (np.array(shape) - 1) / 2
+        return np.linalg.norm(offsets, axis=-1).T
+
+    yield "disk", compute_radius(18, 18) < 9
+    yield "ring", abs(compute_radius(40, 40) - 18.5) < 1.5
+    yield "sphere", compute_radius(12, 12, 12) < 6
+    yield "shell", abs(compute_radius(16, 16, 16) - 7) < 1
+    row, column = np.indices((30, 33))
+    yield "L", (row < 2) | (column < 2)
+    yield "U", (row < 3) | (column < 3) | (row > 26)
+    yield "cross", (row // 2 == 7) | (column // 2 == 5)
+    yield "comb", (row < 4) | (column % 6 < 3)
+    yield "band", abs(row - column)[:, :30] < 4
+    yield "tripod", (np.indices((12, 13, 14)) < 3).sum(axis=0) >= 2
+    radius = compute_radius(22, 22)[..., None]
+    yield "torus", (radius - 7.5) ** 2 + compute_radius(8) ** 2 < 14
+
+
+def build_masked_grid(mask, rng):
+    """Return the shuffled largest component of a mask, with ``true_coord``."""
+    component, _ = ndimage.label(mask)
+    is_kept = component == np.bincount(component[mask]).argmax()
+    data = ProductGraph.grid(*mask.shape).subgraph(torch.from_numpy(is_kept)).to_data()
+    data.true_coord = data.pop("node_coord")
+    return data.subgraph(torch.from_numpy(rng.permutation(data.num_nodes)))
+
+
 def compute_accuracy(coord, true_coord):
     """Return the fraction of right nodes, for the best names of axes and of nodes."""
     coord, true_coord = np.asarray(coord), np.asarray(true_coord)

@@ -1,3 +1,5 @@
+import signal
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from tests.near_products import (
     perturb_product,
 )
 from torch_geometric_product import Factor, NearProductGraph, ProductGraph, factorize
+from torch_geometric_product.factorization._kernels import layers
 from torch_geometric_product.transforms import CartesianFactorize
 
 path, cycle = Factor.path, Factor.cycle
@@ -143,6 +146,27 @@ def test_transform_adds_coordinates_to_each_graph():
     assert repr(transform).endswith("approximate=True)")
     for data in transform(Batch.from_data_list(samples)).to_data_list():
         assert compute_accuracy(data.node_coord, data.true_coord) == 1
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGPROF"), reason="needs POSIX timers")
+def test_interrupt_during_a_kernel_raises_keyboard_interrupt(monkeypatch):
+    data = perturb_product([path(200), path(200)], np.random.default_rng(0), edges=0.1)
+    factorize(data, approximate=True)  # compiles
+    merge_layers = layers.merge_layers
+
+    def interrupt_merge_layers(*arguments, **options):
+        monkeypatch.undo()
+        signal.setitimer(signal.ITIMER_PROF, 1e-4)
+        merge_layers(*arguments, **options)
+
+    monkeypatch.setattr(layers, "merge_layers", interrupt_merge_layers)
+    previous = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            factorize(data, approximate=True)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
 
 
 @settings(max_examples=40)

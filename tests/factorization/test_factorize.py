@@ -11,7 +11,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse as sp
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 from torch_geometric.utils import add_self_loops, to_networkx
 
 from tests.factorization.oracle import (
@@ -31,6 +31,7 @@ from torch_geometric_product import Factor, ProductGraph
 from torch_geometric_product._array_graph.sorting import sort_with_indices
 from torch_geometric_product.factorization import factorize
 from torch_geometric_product.nn import AnisotropicConv
+from torch_geometric_product.transforms import CartesianFactorize
 
 TIME = np.diag([1.0, 2.0], k=1)
 ROAD = nx.to_numpy_array(nx.house_graph()) * np.arange(1.0, 6.0)
@@ -242,6 +243,39 @@ def test_runs_on_the_device_of_the_graph(device):
     graph = factorize(data).orient().regroup(1, 0)
     assert graph.coord.device == graph[1].edge_weight.device == data.edge_index.device
     assert ProductGraph.from_data(graph.to_data()).shape == (5, 3)
+
+
+def test_every_option_reads_a_graph_on_a_device(device):
+    data = ProductGraph(Factor.path(6), Factor.path(7)).to_data()
+    data.pos = data.node_coord.float()
+    data.edge_weight = torch.rand(data.num_edges) + 1
+    data.edge_attr = torch.ones(data.num_edges, 2)
+    masked = data.subgraph(torch.arange(42) != 10).to(device)
+    like = [Factor.path(6).to(device), None]
+    graph = factorize(masked, approximate=True, like=like, search="dijkstra")
+    assert torch.equal(graph.coord, masked.node_coord)
+    batch = Batch.from_data_list([masked, masked])
+    transform = CartesianFactorize(like=like, approximate=True)
+    assert torch.equal(transform(batch).node_coord, graph.coord.repeat(2, 1))
+
+
+def test_from_data_reads_a_multigraph_with_features_on_a_device(device):
+    index = Factor.cycle(5).edge_index.repeat(1, 2)
+    factor = Factor(index, torch.rand(20), edge_attr=torch.rand(20, 2))
+    data = ProductGraph(Factor.path(3), factor).to_data().to(device)
+    graph = ProductGraph.from_data(data)
+    assert graph.shape == (3, 5)
+    assert graph[1].edge_attr.device == data.edge_attr.device
+
+
+def test_input_storage_stays_resizable():
+    data = ProductGraph(TIME, ROAD).to_data().clone()
+    data.pos = torch.rand(15, 2, dtype=torch.float64)
+    factorize(data, approximate=True, num_factors=3)
+    CartesianFactorize()(data)
+    ProductGraph.from_data(data).orient()
+    for key in ("edge_index", "edge_weight", "pos", "node_coord"):
+        assert data[key].untyped_storage().resizable(), key
 
 
 @pytest.mark.parametrize("size", [3, 6, 9])

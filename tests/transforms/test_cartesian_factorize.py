@@ -14,6 +14,7 @@ from torch_geometric.transforms import AddSelfLoops
 from tests.factorization.oracle import (
     assert_reproduces,
     compute_prime_sizes,
+    is_same_partition,
 )
 from tests.generators import (
     build_undirected,
@@ -108,7 +109,16 @@ def test_stored_dataset_still_opens():
     graph = ProductGraph.from_data(data)
     assert graph.shape == (3, 5)
     assert_reproduces(graph, data)
-    assert torch.equal(CartesianFactorize()(data).node_coord, data.node_coord)
+    coord = CartesianFactorize()(data).node_coord  # now numbered along the edges
+    assert all(map(is_same_partition, coord.t(), data.node_coord.t(), strict=True))
+
+
+def test_stored_transform_keeps_a_copy_of_like():
+    known = nx.path_graph(4)
+    nx.set_edge_attributes(known, 0.5, "weight")
+    transform = CartesianFactorize(like=[known, None])
+    known.add_edge(0, 3)
+    assert repr(pickle.loads(pickle.dumps(transform))) == repr(transform)
 
 
 def test_coordinates_survive_subgraph_and_saving(tmp_path):
