@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
-from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product.mmf.config import MMFConfig
 from torch_geometric_product.mmf.selection import (
@@ -18,8 +17,7 @@ from torch_geometric_product.mmf.selection import (
     build_dense_arrays,
     propose_tuples,
 )
-
-_kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
+from torch_geometric_product.mmf._lazy import kernels
 
 _NEIGHBOR_COUNT = 4  # the largest entries of each row are the policy's edges
 _CANDIDATE_COUNT = 16  # for each position in a tuple
@@ -43,7 +41,7 @@ class Environment:
         self.config, self.step, episodes = config, 0, range(episode_count)
         self.sequences = [RotationSequence.allocate(config) for _ in episodes]
         self._blocks = [build_dense_arrays(matrix) for _ in episodes]
-        self._workspace = _kernels.SearchWorkspace.allocate(config.n, config.k)
+        self._workspace = kernels.workspace.SearchWorkspace.allocate(config.n, config.k)
         self._nodes = np.tile(np.arange(config.n), (episode_count, 1))
         self._score = np.full((episode_count, config.n), -np.inf)
         self._episode = np.arange(episode_count)[:, None]
@@ -75,7 +73,7 @@ class Environment:
         cost, scale = np.empty(self._nodes.shape), self._score_scale
         chosen = self._nodes[self._episode, members]
         for e, block in enumerate(self._blocks):
-            _kernels.compute_partner_costs(
+            kernels.search.compute_partner_costs(
                 block, self._workspace, chosen[e], self._nodes[e], cost[e]
             )
         coupling = (self._matrix[self._episode, members] ** 2).sum(1)
@@ -104,9 +102,9 @@ class Environment:
         for e, block in enumerate(self._blocks):
             added = self.sequences[e].get_slice(self.step, 1)
             added.tuples[0] = nodes[e]
-            _kernels.eliminate_tuple(block, self._workspace, drop, *added)
+            kernels.search.eliminate_tuple(block, self._workspace, drop, *added)
             costs[e] = added.compute_cost(drop)
-        self._score *= 1 - np.copysign(_kernels.SCORE_DECAY, self._score)
+        self._score *= 1 - np.copysign(kernels.search.SCORE_DECAY, self._score)
         self._score[self._episode, nodes] = -np.inf
         is_active = np.ones(self._nodes.shape, bool)
         is_active[self._episode, tuples[:, :drop]] = False
@@ -115,7 +113,7 @@ class Environment:
         return costs
 
     def _update_scores(self) -> None:
-        k = min(self.config.k, _kernels.SCORING_SIZE)
+        k = min(self.config.k, kernels.search.SCORING_SIZE)
         for block, nodes, score in zip(
             self._blocks, self._nodes, self._score, strict=True
         ):

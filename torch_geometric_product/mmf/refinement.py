@@ -5,15 +5,14 @@ import math
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 from tqdm import tqdm
 
 from torch_geometric_product._jit.parallel import WorkspacePool, run_tasks
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
+from torch_geometric_product.mmf.lbfgs import LBFGS
 from torch_geometric_product.mmf.matrix import EMPTY_CSR, Matrix, count_entries, to_csr
 from torch_geometric_product.mmf.selection import RotationSequence
-
-_kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
+from torch_geometric_product.mmf._lazy import kernels
 
 TRIAL_STEPS = 8  # after which candidate sequences are compared
 _DEFAULT_BUDGET = 4e10  # multiplications that the default number of steps may take
@@ -25,7 +24,7 @@ _get_angle_indices = functools.cache(functools.partial(np.tril_indices, k=-1))
 class Objective:
     """The squared error as a function of the rotations, for fixed tuples.
 
-    Each call writes the H of those rotations to ``diagonal`` and ``core``.
+    ``diagonal`` and ``core`` hold the H of ``rotations``, those of the last call.
     """
 
     def __init__(
@@ -33,6 +32,7 @@ class Objective:
     ) -> None:
         eliminated = sequence.tuples[:, : config.drop].ravel()
         core_index = sequence.find_core(config)
+        self.rotations = sequence.rotations
         self.diagonal = np.zeros(config.n)
         self.core = np.empty((config.core_size, config.core_size))
         self._matrix, self._config = matrix, config
@@ -40,7 +40,7 @@ class Objective:
         is_full = isinstance(matrix, ndarray) and (
             count_entries(matrix) > 4 * config.n * config.k**2
         )
-        self._problem = _kernels.Problem(
+        self._problem = kernels.gradient.Problem(
             *(EMPTY_CSR if is_full else to_csr(matrix)),
             images=np.empty(matrix.shape if is_full else (0, 0)),
             tuples=sequence.tuples,
@@ -50,7 +50,7 @@ class Objective:
             core=self.core,
         )
         self._workspaces = WorkspacePool(
-            lambda: _kernels.GradientWorkspace.allocate(config.n, config.k)
+            lambda: kernels.gradient.GradientWorkspace.allocate(config.n, config.k)
         )
         self._cost = estimate_evaluation_cost(matrix, config)
 
@@ -65,11 +65,12 @@ class Objective:
 
     def _evaluate(self, rotations: ndarray, count: int, gradient: ndarray) -> float:
         """Return the squared error in the columns of the first ``count`` groups."""
-        images, tuples = self._problem.images, self._problem.tuples
+        self.rotations = rotations
+        images = self._problem.images
         if len(images):
             images[:] = self._matrix
             scratch = np.empty((self._config.k, self._config.n))
-            _kernels.rotate_rows(images, tuples, rotations, False, scratch)
+            kernels.linalg.rotate_rows(images, self._problem.tuples, rotations, scratch)
         if self._cost < 2**24:
             gradient.fill(0.0)
             return self._evaluate_groups(rotations, np.arange(count), gradient)
@@ -91,7 +92,7 @@ class Objective:
         self, rotations: ndarray, groups: ndarray, gradient: ndarray
     ) -> float:
         with self._workspaces.acquire() as workspace:
-            return _kernels.compute_error(
+            return kernels.gradient.compute_error(
                 self._problem, rotations, workspace, groups, gradient
             )
 
@@ -106,27 +107,26 @@ class Refinement:
         self.history: list[float] = []
         self._objective = Objective(matrix, config, sequence)
         hessian_diagonal = _estimate_hessian_diagonal(sequence.moments)
-        self._state = _kernels.LBFGSState.create(sequence.rotations, hessian_diagonal)
+        self._optimizer = LBFGS(sequence.rotations, hessian_diagonal)
         self._gradient = np.empty_like(hessian_diagonal)
-        self._last_was_best = True
 
     def run_until(self, steps: int, bar: tqdm | None = None) -> float:
         """Continue until ``steps`` steps are taken in total, and return the error."""
+        optimizer = self._optimizer
         if steps == 0 and not self.history:
-            self.history.append(math.sqrt(self._objective(self._state.rotations)))
+            self.history.append(math.sqrt(self._objective(optimizer.rotations)))
         while len(self.history) <= steps:
-            value = self._objective(self._state.trial, self._gradient)
-            best = _kernels.take_step(self._state, value, self._gradient)
-            self._last_was_best = value == best
-            self.history.append(math.sqrt(best))
+            value = self._objective(optimizer.trial, self._gradient)
+            optimizer.update(value, self._gradient)
+            self.history.append(math.sqrt(optimizer.value))
             if bar is not None:
                 bar.update()
         return self.history[-1]
 
     def get_best(self) -> tuple[RotationSequence, Objective]:
         """Return the best rotations so far, and the objective that holds their H."""
-        rotations = self._state.rotations
-        if not self._last_was_best:
+        rotations = self._optimizer.rotations
+        if self._objective.rotations is not rotations:
             self._objective(rotations)
         return self.selected._replace(rotations=rotations), self._objective
 
@@ -166,7 +166,7 @@ def choose_step_count(matrix: Matrix, config: MMFConfig) -> int:
 
 def _pack_groups(nodes: ndarray) -> ndarray:
     """Return ``nodes`` as rows of the kernel's vector width, padded with -1."""
-    groups = np.full((-(-len(nodes) // _kernels.LANES), _kernels.LANES), -1)
+    groups = np.full((-(-len(nodes) // kernels.gradient.LANES), kernels.gradient.LANES), -1)
     groups.ravel()[: len(nodes)] = nodes
     return groups
 

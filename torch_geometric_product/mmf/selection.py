@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from torch_geometric.lazy_loader import LazyLoader
 from tqdm import tqdm
 
 from torch_geometric_product._jit.parallel import WorkspacePool, run_tasks
@@ -22,11 +21,7 @@ from torch_geometric_product.mmf.matrix import (
     sparse,
     to_csr,
 )
-
-if TYPE_CHECKING:
-    from torch_geometric_product.mmf import _kernels
-else:
-    _kernels = LazyLoader("_kernels", globals(), f"{__package__}._kernels")
+from torch_geometric_product.mmf._lazy import kernels
 
 # One rotation at a time is the most accurate, but makes a deep hierarchy. Above this
 # size, each stage rotates a fraction of the active coordinates: O(log n) stages.
@@ -74,7 +69,7 @@ class ActiveBlock:
         self.config, self.rotation_count = config, 0
         self.sequence = RotationSequence.allocate(config)
         self.workspaces = WorkspacePool(
-            lambda: _kernels.SearchWorkspace.allocate(config.n, config.k)
+            lambda: kernels.workspace.SearchWorkspace.allocate(config.n, config.k)
         )
         self.nodes = np.arange(config.n)
         if not isinstance(matrix, ndarray):
@@ -115,7 +110,7 @@ class ActiveBlock:
         with self.workspaces.acquire() as workspace:
             for start in range(0, len(sequence.tuples), chunk_size):
                 tuples, rotations, moments = sequence.get_slice(start, chunk_size)
-                _kernels.fit_rotations(
+                kernels.linalg.fit_rotations(
                     self.arrays, workspace, tuples, drop, rotations, moments
                 )
 
@@ -154,26 +149,26 @@ def select_random(
 
 
 def propose_tuples(
-    arrays: _kernels.ActiveArrays,
-    workspace: _kernels.SearchWorkspace,
+    arrays: kernels.workspace.ActiveArrays,
+    workspace: kernels.workspace.SearchWorkspace,
     pivots: ndarray,
     coupling_weights: ndarray,
     k: int,
 ) -> tuple[ndarray, ndarray]:
     """Return the tuple that the greedy search grows from each pivot, and its score."""
     tuples, score = np.empty((len(pivots), k), np.int64), np.empty(len(pivots))
-    _kernels.propose_tuples(arrays, workspace, pivots, coupling_weights, tuples, score)
+    kernels.search.propose_tuples(arrays, workspace, pivots, coupling_weights, tuples, score)
     return tuples, score
 
 
 def build_dense_arrays(
     matrix: ndarray, square: ndarray | None = None
-) -> _kernels.ActiveArrays:
+) -> kernels.workspace.ActiveArrays:
     """Return a copy of a dense block and of its square, as the kernels take them."""
     powers = np.array([matrix, _compute_gram(matrix) if square is None else square])
     diagonals = powers.diagonal(axis1=1, axis2=2).T.copy()
     status = np.zeros(len(matrix), np.uint8)
-    return _kernels.ActiveArrays(powers, *EMPTY_CSR, diagonals, status)
+    return kernels.workspace.ActiveArrays(powers, *EMPTY_CSR, diagonals, status)
 
 
 def schedule_stages(tuples: ndarray, first_stage: ndarray) -> ndarray:
@@ -182,7 +177,7 @@ def schedule_stages(tuples: ndarray, first_stage: ndarray) -> ndarray:
     ``first_stage [n]`` is the earliest stage of each coordinate, and is overwritten.
     """
     stage = np.empty(len(tuples), np.int64)
-    _kernels.schedule_stages(tuples, first_stage, stage)
+    kernels.linalg.schedule_stages(tuples, first_stage, stage)
     return stage
 
 
@@ -199,11 +194,11 @@ def _select_sequentially(
     matrix: ndarray, config: MMFConfig, coupling_weight: float, bar: tqdm
 ) -> RotationSequence:
     arrays, sequence = build_dense_arrays(matrix), RotationSequence.allocate(config)
-    workspace = _kernels.SearchWorkspace.allocate(config.n, config.k)
+    workspace = kernels.workspace.SearchWorkspace.allocate(config.n, config.k)
     queue = _build_queue(np.full(config.n, -np.inf))
     for start in range(0, config.num_rotations, config.chunk_size):
         chunk = sequence.get_slice(start, config.chunk_size)
-        _kernels.select_sequentially(
+        kernels.search.select_sequentially(
             arrays, workspace, queue, coupling_weight, config.drop, *chunk
         )
         bar.update(len(chunk.tuples))
@@ -221,7 +216,7 @@ def _select_in_stages(
         with block.workspaces.acquire() as workspace:
             search = block.arrays, workspace, queue, coupling_weight
             while found < count:
-                found = _kernels.fill_stage(*search, tuples, found, searches)
+                found = kernels.search.fill_stage(*search, tuples, found, searches)
         score *= 1 - np.copysign(_STAGE_SCORE_DECAY, score)
         score[tuples] = -np.inf
         score = score[block.rotate(tuples)]
@@ -229,9 +224,9 @@ def _select_in_stages(
     return block.sequence
 
 
-def _build_queue(score: ndarray) -> _kernels.PivotQueue:
+def _build_queue(score: ndarray) -> kernels.search.PivotQueue:
     visits = np.zeros(len(score), np.int64)
-    return _kernels.PivotQueue(score.argsort(kind="stable"), score, visits)
+    return kernels.search.PivotQueue(score.argsort(kind="stable"), score, visits)
 
 
 def _compute_unknown_scores(
@@ -239,7 +234,7 @@ def _compute_unknown_scores(
 ) -> None:
     """These searches are independent of each other, so they run on all threads."""
     unknown, task_size = np.isinf(score).nonzero()[0], 64
-    k = min(block.config.k, _kernels.SCORING_SIZE)
+    k = min(block.config.k, kernels.search.SCORING_SIZE)
 
     def run_task(index: int) -> None:
         pivots = unknown[index * task_size : (index + 1) * task_size]
@@ -271,13 +266,13 @@ def _order_for_locality(matrix: sparse.csr_array) -> ndarray:
 
 def _build_sparse_arrays(
     matrix: sparse.csr_array, hub_degree: int
-) -> _kernels.ActiveArrays:
+) -> kernels.workspace.ActiveArrays:
     entries = matrix.data**2, matrix.indices, matrix.indptr
     squares = sparse.csr_array(entries, matrix.shape)
     diagonals = np.stack([matrix.diagonal(), squares.sum(axis=1)], axis=1)
     status = (np.diff(matrix.indptr) > hub_degree).astype(np.uint8)
     no_dense = np.empty((2, 0, 0))
-    return _kernels.ActiveArrays(no_dense, *to_csr(matrix), diagonals, status)
+    return kernels.workspace.ActiveArrays(no_dense, *to_csr(matrix), diagonals, status)
 
 
 def _prune_entries(matrix: sparse.csr_array, row_entries: int) -> sparse.csr_array:

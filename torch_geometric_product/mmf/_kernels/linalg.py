@@ -173,46 +173,47 @@ def _eliminate_last(blocks: ndarray, size: int, vector: ndarray) -> None:
 
 @fast_kernel
 def rotate_rows(
-    matrix: ndarray,
-    tuples: ndarray,
-    rotations: ndarray,
-    inverse: bool,
-    scratch: ndarray,
+    matrix: ndarray, tuples: ndarray, rotations: ndarray, scratch: ndarray
 ) -> None:
-    """Multiply ``matrix`` by U or its inverse, in place. ``scratch`` holds k rows."""
-    k, n = tuples.shape[1], matrix.shape[1]
+    """Multiply ``matrix`` by U in place. ``scratch`` holds k rows."""
+    k = tuples.shape[1]
     for step in range(len(tuples)):
-        rotation_id = len(tuples) - 1 - step if inverse else step
-        nodes, rotation = tuples[rotation_id], rotations[rotation_id]
         for b in range(k):
-            row = matrix[nodes[b]]
-            for j in range(n):
+            row = matrix[tuples[step, b]]
+            for j in range(len(row)):
                 scratch[b, j] = row[j]
                 row[j] = 0.0
         for a in range(k):
-            row = matrix[nodes[a]]
+            row = matrix[tuples[step, a]]
             for b in range(k):
-                weight = rotation[b, a] if inverse else rotation[a, b]
-                for j in range(n):
+                weight = rotations[step, a, b]
+                for j in range(len(row)):
                     row[j] += weight * scratch[b, j]
 
 
 @fast_kernel
-def rotate_vector(
-    x: ndarray, tuples: ndarray, rotations: ndarray, inverse: bool, scratch: ndarray
+def retract_rotations(
+    rotations: ndarray, angles: ndarray, out: ndarray, system: ndarray
 ) -> None:
-    """Multiply one vector by U or its inverse, in place. ``scratch`` has k entries."""
-    k = tuples.shape[1]
-    for step in range(len(tuples)):
-        r = np.uint64(len(tuples) - 1 - step if inverse else step)
-        for b in range(k):
-            scratch[b] = x[np.uint64(tuples[r, b])]
+    """Write (I − Ω/2)⁻¹ (I + Ω/2) Q, which is 2 (I − Ω/2)⁻¹ Q − Q, for each rotation Q.
+
+    ``angles`` lists the lower triangle of each skew Ω. ``system [k, k]`` is scratch.
+    """
+    k = len(system)
+    angle = 0
+    for step in range(len(out)):
         for a in range(k):
-            total = x.dtype.type(0)
+            system[a, a] = 1.0
+            for b in range(a):
+                system[b, a] = min(max(angles[angle] / 2, -1.0), 1.0)
+                system[a, b] = -system[b, a]
+                angle += 1
             for b in range(k):
-                weight = rotations[r, b, a] if inverse else rotations[r, a, b]
-                total += weight * scratch[b]
-            x[np.uint64(tuples[r, a])] = total
+                out[step, a, b] = 2 * rotations[step, a, b]
+        solve_system(system, out[step], k, k)
+        for a in range(k):
+            for b in range(k):
+                out[step, a, b] -= rotations[step, a, b]
 
 
 @fast_kernel

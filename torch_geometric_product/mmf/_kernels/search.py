@@ -307,8 +307,8 @@ def eliminate_tuple(
     fit_rotations(active, workspace, tuples, drop, rotation, moments)
     matrix, square, n = active.dense[0], active.dense[1], len(active.node_status)
     for power in (matrix, square):
-        rotate_rows(power, tuples, rotation, np.bool_(False), workspace.scratch)
-        rotate_rows(power.T, tuples, rotation, np.bool_(False), workspace.scratch)
+        rotate_rows(power, tuples, rotation, workspace.scratch)
+        rotate_rows(power.T, tuples, rotation, workspace.scratch)
     for node in tuples[0, :drop]:
         for i in range(n):
             entry = matrix[node, i]
