@@ -7,6 +7,7 @@ import torch
 from numpy import ndarray
 from torch_geometric.lazy_loader import LazyLoader
 
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._graph_io import is_sparse, read_matrix
 from torch_geometric_product._validation import (
     MAX_DENSE_MMF_ROWS,
@@ -23,25 +24,6 @@ else:
 type Matrix = ndarray | sparse.csr_array
 
 DENSE_SIZE = 512  # up to this size, a dense matrix is faster than any sparse one
-
-
-class CSR(NamedTuple):
-    """A sparse matrix as the kernels take it."""
-
-    indptr: ndarray  # int64
-    indices: ndarray  # uint32
-    values: ndarray
-
-    @staticmethod
-    def allocate(num_rows: int, capacity: int) -> CSR:
-        indptr = np.zeros(num_rows + 1, np.int64)
-        return CSR(indptr, np.empty(capacity, np.uint32), np.empty(capacity))
-
-    def copy_with_capacity(self, capacity: int) -> CSR:
-        out, nnz = CSR.allocate(len(self.indptr) - 1, capacity), self.indptr[-1]
-        out.indptr[:] = self.indptr
-        out.indices[:nnz], out.values[:nnz] = self.indices[:nnz], self.values[:nnz]
-        return out
 
 
 EMPTY_CSR = CSR(np.empty(0, np.int64), np.empty(0, np.uint32), np.empty(0))
@@ -94,27 +76,13 @@ def count_entries(matrix: Matrix) -> int:
 
 
 def to_csr(matrix: Matrix) -> CSR:
+    """Return the matrix with the index dtypes that the kernels are compiled for."""
     if not isinstance(matrix, ndarray):
         columns = matrix.indices.astype(np.int32, copy=False).view(np.uint32)
         return CSR(matrix.indptr.astype(np.int64), columns, matrix.data)
     rows, columns = matrix.nonzero()
-    indptr = rows.searchsorted(np.arange(len(matrix) + 1))
-    return CSR(indptr, columns.astype(np.uint32), matrix[rows, columns])
-
-
-def list_block_indices(nodes: ndarray) -> ndarray:
-    """Return ``[2, B k²]``: the row-major entries of blocks on ``nodes [B, k]``."""
-    index = np.empty((2, *nodes.shape, nodes.shape[1]), np.int32)
-    index[0], index[1] = nodes[:, :, None], nodes[:, None]
-    return index.reshape(2, -1)
-
-
-def build_stage_matrix(nodes: ndarray, blocks: ndarray, size: int) -> sparse.csr_array:
-    """Return the identity, with ``blocks [B, k, k]`` on disjoint ``nodes [B, k]``."""
-    others = np.delete(np.arange(size), nodes)
-    index = np.hstack([list_block_indices(nodes), list_block_indices(others[:, None])])
-    values = np.concatenate([blocks.ravel(), np.ones(len(others), blocks.dtype)])
-    return sparse.csr_array((values, tuple(index)), shape=(size, size))
+    row_ptr = rows.searchsorted(np.arange(len(matrix) + 1))
+    return CSR(row_ptr, columns.astype(np.uint32), matrix[rows, columns])
 
 
 def _read_square_matrix(matrix: object) -> tuple[Matrix, torch.dtype]:

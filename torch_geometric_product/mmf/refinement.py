@@ -41,7 +41,7 @@ class Objective:
             count_entries(matrix) > 4 * config.n * config.k**2
         )
         self._problem = kernels.gradient.Problem(
-            *(EMPTY_CSR if is_full else to_csr(matrix)),
+            matrix=EMPTY_CSR if is_full else to_csr(matrix),
             images=np.empty(matrix.shape if is_full else (0, 0)),
             tuples=sequence.tuples,
             groups=np.concatenate([_pack_groups(core_index), _pack_groups(eliminated)]),

@@ -11,12 +11,12 @@ import numpy as np
 from numpy import ndarray
 from tqdm import tqdm
 
+from torch_geometric_product import ops
 from torch_geometric_product._jit.parallel import WorkspacePool, run_tasks
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
 from torch_geometric_product.mmf.matrix import (
     EMPTY_CSR,
     Matrix,
-    build_stage_matrix,
     prefers_dense,
     sparse,
     to_csr,
@@ -92,7 +92,13 @@ class ActiveBlock:
         self._fit_rotations(added._replace(tuples=tuples))
         eliminated = tuples[:, : self.config.drop].ravel()
         kept = np.delete(np.arange(len(self.nodes)), eliminated)
-        stage = build_stage_matrix(tuples, added.rotations, len(self.nodes))
+        (stage,) = ops.Blocks.from_stacks(
+            len(self.nodes),
+            nodes=[tuples],
+            values=[added.rotations],
+            stage=np.zeros(len(tuples), np.int64),
+            dtype=float,
+        ).iterate_stage_matrices()
         kept_rows = stage[kept]
         half = kept_rows @ self.matrix
         if isinstance(half, ndarray):  # updating A² is far cheaper than squaring A
@@ -168,7 +174,7 @@ def build_dense_arrays(
     powers = np.array([matrix, _compute_gram(matrix) if square is None else square])
     diagonals = powers.diagonal(axis1=1, axis2=2).T.copy()
     status = np.zeros(len(matrix), np.uint8)
-    return kernels.workspace.ActiveArrays(powers, *EMPTY_CSR, diagonals, status)
+    return kernels.workspace.ActiveArrays(powers, EMPTY_CSR, diagonals, status)
 
 
 def schedule_stages(tuples: ndarray, first_stage: ndarray) -> ndarray:
@@ -272,7 +278,7 @@ def _build_sparse_arrays(
     diagonals = np.stack([matrix.diagonal(), squares.sum(axis=1)], axis=1)
     status = (np.diff(matrix.indptr) > hub_degree).astype(np.uint8)
     no_dense = np.empty((2, 0, 0))
-    return kernels.workspace.ActiveArrays(no_dense, *to_csr(matrix), diagonals, status)
+    return kernels.workspace.ActiveArrays(no_dense, to_csr(matrix), diagonals, status)
 
 
 def _prune_entries(matrix: sparse.csr_array, row_entries: int) -> sparse.csr_array:

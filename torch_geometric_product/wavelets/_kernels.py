@@ -1,52 +1,9 @@
-"""Kernels that symmetrize a graph, and that parse and checksum a stored basis."""
+"""Kernels that parse and checksum a stored basis."""
 
 import numpy as np
 from numpy import ndarray
 
 from torch_geometric_product._jit.compile import helper, kernel
-
-
-@kernel
-def symmetrize_edges(
-    edge_index: ndarray,
-    weight: ndarray,
-    scratch: ndarray,
-    pairs: ndarray,
-    values: ndarray,
-) -> int:
-    """List each pair ``u < v`` that has an edge once, and return how many there are.
-
-    ``values[:, 0]`` gets the heavier of the two directions. An empty ``weight`` means
-    ones that do not add up. ``scratch`` starts as ``2 n + E`` copies of -1, and
-    ``values`` as zeros of shape ``[E, 2]``.
-    """
-    num_edges = edge_index.shape[1]
-    size = (scratch.size - num_edges) // 2
-    head = scratch[:size]
-    slot = scratch[size : 2 * size]
-    next_edge = scratch[2 * size :]
-    for e in range(num_edges):  # a linked list of each node's edges to higher ones
-        low = min(edge_index[0, e], edge_index[1, e])
-        next_edge[e], head[low] = head[low], e
-    count = 0
-    for u in range(size):
-        first, e = count, head[u]
-        while e >= 0:
-            v = max(edge_index[0, e], edge_index[1, e])
-            if v != u:
-                if slot[v] < first:
-                    slot[v], pairs[count, 0], pairs[count, 1] = count, u, v
-                    count += 1
-                if weight.size:
-                    values[slot[v], int(edge_index[0, e] == v)] += weight[e]
-                else:
-                    values[slot[v], 0] = 1.0
-            e = next_edge[e]
-    for i in range(count):
-        forward, backward = values[i, 0], values[i, 1]
-        if abs(backward) > abs(forward) or (backward == -forward and backward > 0):
-            values[i, 0] = backward
-    return count
 
 
 @kernel

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import fast_helper, fast_kernel
 from torch_geometric_product._jit.parallel import allocate
@@ -37,10 +38,8 @@ def store_row(block: ndarray, row: int, lanes: simd.Vector) -> None:
 class Problem(NamedTuple):
     """The matrix, the rotations' indices, and the H of the last evaluation."""
 
-    indptr: ndarray
-    indices: ndarray
-    values: ndarray
-    images: ndarray  # U A, whose rows are the Ax, instead of the CSR form; or empty
+    matrix: CSR
+    images: ndarray  # U A, whose rows are the Ax, instead of ``matrix``; or empty
     tuples: ndarray  # [L, k]
     groups: ndarray  # [G, LANES]: coordinates, padded with −1; the core's groups first
     core_index: ndarray
@@ -168,9 +167,9 @@ def _multiply_matrix(
     x, y, image_size = workspace.signals[0], workspace.signals[1], support_size
     for node in workspace.support[:support_size]:
         row = load_row(x, node)
-        for p in range(problem.indptr[node], problem.indptr[node + 1]):
-            other = problem.indices[p]
-            store_row(y, other, load_row(y, other) + broadcast(problem.values[p]) * row)
+        for p in range(problem.matrix.row_ptr[node], problem.matrix.row_ptr[node + 1]):
+            other = problem.matrix.col[p]
+            store_row(y, other, load_row(y, other) + broadcast(problem.matrix.value[p]) * row)
             if not workspace.mark[other]:
                 workspace.mark[other], workspace.support[image_size] = True, other
                 image_size += 1

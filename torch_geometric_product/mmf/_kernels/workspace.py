@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._jit.compile import fast_helper
 
 SELECTED = 2
@@ -19,9 +20,7 @@ class ActiveArrays(NamedTuple):
     """The active block, dense or in CSR form. The other form's arrays are empty."""
 
     dense: ndarray  # [2, n, n]: A and A²
-    indptr: ndarray
-    indices: ndarray
-    values: ndarray
+    matrix: CSR
     diagonals: ndarray  # [n, 2]: of A and A²
     node_status: ndarray  # [n]: 0 if free, 1 for a hub (never a partner), or SELECTED
 
@@ -67,7 +66,7 @@ def gather_rows(
     a_rows = workspace.a_rows[member]
     a2_rows = workspace.a2_rows[member]
     previous = used
-    if len(active.indptr):
+    if len(active.matrix.row_ptr):
         used = _gather_sparse(active, workspace, a_rows, a2_rows, node, used)
     else:
         used = len(active.node_status) + 1
@@ -102,24 +101,24 @@ def _gather_sparse(
     node: int,
     used: int,
 ) -> int:
-    indptr, indices, values = active.indptr, active.indices, active.values
+    row_ptr, col, value = active.matrix
     for s in range(used):
         a_rows[s] = a2_rows[s] = 0.0
     _, used = _assign_slot(workspace.slot, workspace.node, np.uint32(node), used)
-    degree = max(indptr[node + 1] - indptr[node], 1)
+    degree = max(row_ptr[node + 1] - row_ptr[node], 1)
     limits = max(_SCAN_BUDGET // degree, 4), max(_LONG_ROW_BUDGET // degree, 4)
-    for p in range(indptr[node], indptr[node + 1]):
-        neighbor, weight = indices[p], values[p]
+    for p in range(row_ptr[node], row_ptr[node + 1]):
+        neighbor, weight = col[p], value[p]
         slot, used = _assign_slot(workspace.slot, workspace.node, neighbor, used)
         a_rows[slot] = weight
-        start, stop = indptr[neighbor], indptr[neighbor + 1]
+        start, stop = row_ptr[neighbor], row_ptr[neighbor + 1]
         scan_limit = limits[1] if stop - start > _LONG_ROW_SIZE else limits[0]
         if stop - start > scan_limit:  # the window depends on the pivot only
             start += workspace.node[1] * 40503 % (stop - start - scan_limit + 1)
             stop = start + scan_limit
         for q in range(np.uint64(start), np.uint64(stop)):
-            slot, used = _assign_slot(workspace.slot, workspace.node, indices[q], used)
-            a2_rows[slot] += weight * values[q]
+            slot, used = _assign_slot(workspace.slot, workspace.node, col[q], used)
+            a2_rows[slot] += weight * value[q]
     return used
 
 
@@ -140,22 +139,22 @@ def gather_blocks(
 ) -> None:
     """Write the exact blocks of A and A² on ``nodes`` to ``workspace.blocks``."""
     k, blocks = len(nodes), workspace.blocks
-    if len(active.indptr) == 0:
+    if len(active.matrix.row_ptr) == 0:
         for m in range(2):
             for a in range(k):
                 for b in range(k):
                     blocks[m, a, b] = active.dense[m, nodes[a], nodes[b]]
         return
-    indptr, indices, values = active.indptr, active.indices, active.values
+    row_ptr, col, value = active.matrix
     row = workspace.a_rows[k - 1]  # all zero: the last member is never gathered
     for a in range(k):
-        for p in range(indptr[nodes[a]], indptr[nodes[a] + 1]):
-            row[indices[p]] = values[p]
+        for p in range(row_ptr[nodes[a]], row_ptr[nodes[a] + 1]):
+            row[col[p]] = value[p]
         for b in range(a + 1):
             product = 0.0
-            for p in range(indptr[nodes[b]], indptr[nodes[b] + 1]):
-                product += row[indices[p]] * values[p]
+            for p in range(row_ptr[nodes[b]], row_ptr[nodes[b] + 1]):
+                product += row[col[p]] * value[p]
             blocks[0, a, b] = blocks[0, b, a] = row[nodes[b]]
             blocks[1, a, b] = blocks[1, b, a] = product
-        for p in range(indptr[nodes[a]], indptr[nodes[a] + 1]):
-            row[indices[p]] = 0.0
+        for p in range(row_ptr[nodes[a]], row_ptr[nodes[a] + 1]):
+            row[col[p]] = 0.0

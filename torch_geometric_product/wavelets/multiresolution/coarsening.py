@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from torch_geometric_product.mmf.matrix import CSR
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product.wavelets.multiresolution._lazy import kernels
 from torch_geometric_product.wavelets.multiresolution.givens import GivensSequence
 
@@ -42,10 +42,10 @@ class _ActiveBlock:
     def decouple(self, quota: int, tolerance: float) -> int:
         """Apply up to ``quota`` Jacobi rotations, and return their count."""
         size, first = len(self.nodes), self.rotation_count
-        capacity, stage_limit = self.matrix.indptr[-1] + 16 * size, _STAGES_PER_LEVEL
+        capacity, stage_limit = self.matrix.row_ptr[-1] + 16 * size, _STAGES_PER_LEVEL
         while stage_limit:
             capacity *= 4
-            self.matrix = self.matrix.copy_with_capacity(capacity)
+            self.matrix = _copy_matrix(self.matrix, capacity)
             self.rotation_count, stage_limit = kernels.coarsening.apply_stages(
                 self.matrix,
                 self.diagonal,
@@ -146,7 +146,7 @@ def aggregate_matrix(
 
     P has ``size`` columns, so the rows whose ``target`` is larger are dropped.
     """
-    out, diagonal = CSR.allocate(size, matrix.indptr[-1]), np.empty(size)
+    out, diagonal = kernels.coarsening.allocate_matrix(size, matrix.row_ptr[-1]), np.empty(size)
     order, row = (
         target.argsort(kind="stable"),
         kernels.coarsening.Accumulator.allocate(size),
@@ -154,8 +154,18 @@ def aggregate_matrix(
     kernels.coarsening.aggregate_matrix(
         matrix, target, weight, order, row, out, diagonal
     )
-    nnz = out.indptr[-1]
-    return CSR(out.indptr, out.indices[:nnz], out.values[:nnz]), diagonal
+    nnz = out.row_ptr[-1]
+    return CSR(out.row_ptr, out.col[:nnz], out.value[:nnz]), diagonal
+
+
+def _copy_matrix(matrix: CSR, capacity: int) -> CSR:
+    """Return a copy that has space for ``capacity`` entries."""
+    out = kernels.coarsening.allocate_matrix(len(matrix.row_ptr) - 1, capacity)
+    nnz = matrix.row_ptr[-1]
+    out.row_ptr[:] = matrix.row_ptr
+    out.col[:nnz] = matrix.col[:nnz]
+    out.value[:nnz] = matrix.value[:nnz]
+    return out
 
 
 def _order_constraints(mothers: ndarray, targets: ndarray) -> ndarray:

@@ -117,7 +117,7 @@ class _Fit:
         stacks = [core[size == m].reshape(-1, m) for m in set(size.tolist())]
         blocks = self._project_laplacian().compute_core_blocks(stacks)
         # Shifting the null vector's eigenvalue far below the others makes it exact.
-        shift = self.is_balanced * (1 + 2 * self.matrix.values.max(initial=0))
+        shift = self.is_balanced * (1 + 2 * self.matrix.value.max(initial=0))
         cores = []
         for nodes, block in zip(stacks, blocks, strict=True):
             father = null[nodes, None]
@@ -133,7 +133,7 @@ class _Fit:
     ) -> None:
         """Take a step for each learning rate, in float32."""
         core_index, core_values = _list_core_entries(self.diagonalize_cores())
-        matrix = self.matrix._replace(values=np.float32(self.matrix.values))
+        matrix = self.matrix._replace(value=np.float32(self.matrix.value))
         givens = self.givens._replace(
             cosine=np.float32(self.givens.cosine), sine=np.float32(self.givens.sine)
         )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from torch_geometric_product._jit.compile import fast_helper, fast_kernel
-from torch_geometric_product.mmf.matrix import CSR
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product.wavelets.multiresolution.givens import (
     FREQUENCY_SHIFT,
     GivensSequence,
@@ -19,6 +19,11 @@ _STAGE_FRACTION = 0.25  # the most rotations of a stage, for each active coordin
 _MIN_STAGE_FRACTION = 0.002  # after a stage with fewer rotations, the level ends
 _ROW_ENTRIES = 400  # above this mean, the pruning tolerance grows
 _BUCKET_COUNT, _BUCKETS_PER_OCTAVE = 1024, 32  # of approximate sorting, from 2⁻²⁰
+
+
+def allocate_matrix(num_rows: int, capacity: int) -> CSR:
+    row_ptr = np.zeros(num_rows + 1, np.int64)
+    return CSR(row_ptr, np.empty(capacity, np.uint32), np.empty(capacity))
 
 
 class Accumulator(NamedTuple):
@@ -67,7 +72,7 @@ class StageWorkspace(NamedTuple):
             shifted=np.empty(n),
             cutoff=np.empty(n),
             row=Accumulator.allocate(n),
-            out=CSR.allocate(n, capacity),
+            out=allocate_matrix(n, capacity),
             out_diagonal=np.empty(n),
         )
 
@@ -90,9 +95,9 @@ def traverse_components(
         while head < tail:
             i = order[head]
             head += 1
-            for p in range(matrix.indptr[i], matrix.indptr[i + 1]):
-                j = matrix.indices[p]
-                expected = -sign[i] if matrix.values[p] > 0 else sign[i]
+            for p in range(matrix.row_ptr[i], matrix.row_ptr[i + 1]):
+                j = matrix.col[p]
+                expected = -sign[i] if matrix.value[p] > 0 else sign[i]
                 if component[j] < 0:
                     order[tail], component[j], sign[j] = j, count, expected
                     tail += 1
@@ -121,18 +126,18 @@ def aggregate_matrix(
         while position < len(order) and target[order[position]] == i:
             source = order[position]
             position += 1
-            for p in range(matrix.indptr[source], matrix.indptr[source + 1]):
-                column = matrix.indices[p]
+            for p in range(matrix.row_ptr[source], matrix.row_ptr[source + 1]):
+                column = matrix.col[p]
                 j = target[column]
                 if j < len(diagonal):
-                    row.values[j] += weight[source] * matrix.values[p] * weight[column]
+                    row.values[j] += weight[source] * matrix.value[p] * weight[column]
                     row.columns[count] = j
                     count, row.is_used[j] = count + (not row.is_used[j]), True
         diagonal[i] = row.values[i]
         for column in row.columns[:count]:
-            out.indices[nnz], out.values[nnz] = column, row.values[column]
+            out.col[nnz], out.value[nnz] = column, row.values[column]
             nnz, row.values[column], row.is_used[column] = nnz + 1, 0.0, False
-        out.indptr[i + 1] = nnz
+        out.row_ptr[i + 1] = nnz
 
 
 @fast_kernel
@@ -156,7 +161,7 @@ def apply_stages(
     n, out = len(nodes), workspace.out
     shifted, cutoff = workspace.shifted, workspace.cutoff
     while offset < end and stage_limit > 0:
-        fill = max(matrix.indptr[n] / (_ROW_ENTRIES * n), 1.0)
+        fill = max(matrix.row_ptr[n] / (_ROW_ENTRIES * n), 1.0)
         for i in range(n):
             shifted[i] = max(diagonal[i], 0.0) + FREQUENCY_SHIFT
             cutoff[i] = fill * math.sqrt(tolerance * shifted[i])
@@ -170,9 +175,9 @@ def apply_stages(
         if nnz < 0:
             return offset, stage_limit
         for p in range(nnz):
-            matrix.indices[p], matrix.values[p] = out.indices[p], out.values[p]
+            matrix.col[p], matrix.value[p] = out.col[p], out.value[p]
         for i in range(n):
-            matrix.indptr[i + 1] = out.indptr[i + 1]
+            matrix.row_ptr[i + 1] = out.row_ptr[i + 1]
             diagonal[i] = workspace.out_diagonal[i]
             j = workspace.partner[i]
             if j > i:
@@ -216,8 +221,8 @@ def _score_pairs(
     """
     count = 0
     for i in range(len(diagonal)):
-        for p in range(np.uint64(matrix.indptr[i]), np.uint64(matrix.indptr[i + 1])):
-            j, entry = matrix.indices[p], matrix.values[p]
+        for p in range(np.uint64(matrix.row_ptr[i]), np.uint64(matrix.row_ptr[i + 1])):
+            j, entry = matrix.col[p], matrix.value[p]
             a, b = diagonal[i], diagonal[j]
             if (j > i) & (entry * entry > _MIN_COUPLING * a * b):
                 mean, gap, gain = (a + b) / 2, (a - b) / 2, 0.0
@@ -265,14 +270,14 @@ def _rotate_matrix(matrix: CSR, cutoff: ndarray, workspace: StageWorkspace) -> n
     partner, cosine, sine = workspace.partner, workspace.cosine, workspace.sine
     (values, is_used, columns), out, nnz = workspace.row, workspace.out, np.uint64(0)
     for i in range(len(cutoff)):
-        if nnz + 2 * len(cutoff) > len(out.values):
+        if nnz + 2 * len(cutoff) > len(out.value):
             return np.int64(-1)
         count = np.uint64(0)
         for source, weight in (i, cosine[i]), (np.int64(partner[i]), sine[i]):
-            end = matrix.indptr[source + 1] if weight else 0
-            for p in range(np.uint64(matrix.indptr[source]), np.uint64(end)):
-                j = matrix.indices[p]
-                values[j] += weight * matrix.values[p]
+            end = matrix.row_ptr[source + 1] if weight else 0
+            for p in range(np.uint64(matrix.row_ptr[source]), np.uint64(end)):
+                j = matrix.col[p]
+                values[j] += weight * matrix.value[p]
                 columns[count] = first = min(j, partner[j])  # each pair is listed once
                 count, is_used[first] = count + np.uint64(not is_used[first]), True
         workspace.out_diagonal[i] = cosine[i] * values[i] + sine[i] * values[partner[i]]
@@ -280,11 +285,11 @@ def _rotate_matrix(matrix: CSR, cutoff: ndarray, workspace: StageWorkspace) -> n
             k, a, b = partner[j], values[j], values[partner[j]]
             values[j], values[k], is_used[j] = 0.0, 0.0, False
             x, y = cosine[j] * a + sine[j] * b, cosine[j] * b - sine[j] * a
-            out.indices[nnz], out.values[nnz] = j, x
+            out.col[nnz], out.value[nnz] = j, x
             nnz += np.uint64(abs(x) > cutoff[i] * cutoff[j])
-            out.indices[nnz], out.values[nnz] = k, y
+            out.col[nnz], out.value[nnz] = k, y
             nnz += np.uint64((abs(y) > cutoff[i] * cutoff[k]) & (k != j))
-        out.indptr[i + 1] = nnz
+        out.row_ptr[i + 1] = nnz
     return np.int64(nnz)
 
 
@@ -305,9 +310,9 @@ def find_targets(
     """
     for m in range(len(mothers)):
         i, best = mothers[m], 0.0
-        for p in range(matrix.indptr[i], matrix.indptr[i + 1]):
-            j = matrix.indices[p]
-            score = abs(matrix.values[p]) * magnitude[j] * magnitude[j]
+        for p in range(matrix.row_ptr[i], matrix.row_ptr[i + 1]):
+            j = matrix.col[p]
+            score = abs(matrix.value[p]) * magnitude[j] * magnitude[j]
             score *= 1.0 if capacity[j] > 0 else 1e-2
             if score > best and 2 * coarse_magnitude[j] > magnitude[i]:
                 targets[m], best = j, score

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import fast_helper, fast_kernel
-from torch_geometric_product.mmf.matrix import CSR
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product.wavelets.multiresolution.givens import (
     CACHED_SIZE,
     FREQUENCY_SHIFT,
@@ -119,9 +119,9 @@ def _prefetch_rows(x: ndarray, pairs: ndarray, r: int, inverse: bool) -> None:
 def _multiply_matrix(matrix: CSR, x: ndarray, out: ndarray) -> None:
     for i in range(len(x)):
         total = simd.full(x.dtype.type(0), PROBE_COUNT)
-        for p in range(np.uint64(matrix.indptr[i]), np.uint64(matrix.indptr[i + 1])):
-            row = _load_row(x, matrix.indices[p])
-            total = simd.add_scaled(total, matrix.values[p], row)
+        for p in range(np.uint64(matrix.row_ptr[i]), np.uint64(matrix.row_ptr[i + 1])):
+            row = _load_row(x, matrix.col[p])
+            total = simd.add_scaled(total, matrix.value[p], row)
         _store_row(out, i, total)
 
 
