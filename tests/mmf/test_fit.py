@@ -123,7 +123,9 @@ def test_large_sparse_matrix_takes_linear_memory_and_few_stages():
 def test_search_beside_a_hub_visits_few_candidates():
     block = selection.ActiveBlock(build_star(20_000), config.MMFConfig(20_000, 4, 1, 1))
     with block.workspaces.acquire() as workspace:
-        selection.propose_tuples(block.arrays, workspace, np.array([7]), np.ones(1), 4)
+        selection.propose_tuples(
+            block.arrays, workspace, np.array([7]), coupling_weight=1.0, k=4
+        )
     assert 3 < np.count_nonzero(workspace.node) < 1000
 
 

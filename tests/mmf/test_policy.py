@@ -74,7 +74,8 @@ def test_trains_where_gradients_are_off(mode):
 
 
 def test_the_costs_of_an_episode_add_up_to_its_squared_error():
-    matrix, config = build_dense_matrix(12), build_config(12, 3, 3, 1)
+    matrix = build_dense_matrix(12)
+    config = build_config(12, k=3, core_size=3, drop=1)
     environment, rng = Environment(matrix, config, 2), np.random.default_rng(0)
     costs = sum(
         environment.take_step(np.stack([rng.permutation(active)[:3] for _ in range(2)]))

@@ -21,8 +21,8 @@ from torch_geometric_product.mmf.selection import select_random
     ],
 )
 def test_gradient_equals_autograd(matrix, k, drop, core_size):
-    config = build_config(matrix.shape[0], k, core_size, drop)
-    sequence = select_random(matrix, config, np.random.default_rng(0), False)
+    config = build_config(matrix.shape[0], k=k, core_size=core_size, drop=drop)
+    sequence = select_random(matrix, config)
     noise = torch.randn(config.num_rotations, k, k, dtype=torch.float64)
     start = torch.linalg.qr(noise).Q.contiguous()
     angles = start.new_zeros(config.num_rotations, k * (k - 1) // 2, requires_grad=True)

@@ -1,16 +1,15 @@
-"""The validated sizes of a factorization, and its progress bars."""
+"""The validated options of a factorization, and its progress bars."""
 
 import math
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from torch_geometric_product._validation import (
-    MAX_MMF_CORE_SIZE,
-    MAX_ROTATION_ENTRIES,
-    MAX_ROTATION_SIZE,
-    validate_integer,
-)
+from torch_geometric_product._validation import validate_integer
+
+MAX_ROTATION_SIZE = 64  # fitting one rotation takes time k⁴
+MAX_ROTATION_ENTRIES = 2**28  # in all rotations: 2 GiB
+MAX_CORE_SIZE = 16_384  # the core is dense: 2 GiB
 
 _PROGRESS_DELAY = 1.0  # seconds before a progress bar appears
 
@@ -22,6 +21,9 @@ class MMFConfig(NamedTuple):
     k: int
     drop: int
     num_rotations: int
+    steps: int = 0  # of refinement
+    seed: int = 0
+    progress: bool = False
 
     @property
     def core_size(self) -> int:
@@ -33,20 +35,24 @@ class MMFConfig(NamedTuple):
         return 2**26 // (self.drop * self.k**4) + 1
 
 
-def build_config(n: int, k: int | None, core_size: int | None, drop: int) -> MMFConfig:
+def build_config(
+    n: int, *, k: int | None, core_size: int | None, drop: int
+) -> MMFConfig:
     """Validate the sizes given to ``fit_mmf``, and choose those that are ``None``."""
-    drop = _validate_size(drop, "drop", 1, MAX_ROTATION_SIZE - 1, "the limit")
+    drop = validate_integer(drop, "drop", 1, maximum=MAX_ROTATION_SIZE - 1)
     if k is not None:
-        k = _validate_size(k, "k", 2, MAX_ROTATION_SIZE, "the limit")
-        k = _validate_size(k, "k", 2, n, "the matrix size")
-        drop = _validate_size(drop, "drop", 1, k - 1, "which is k - 1")
+        k = validate_integer(k, "k", 2, maximum=MAX_ROTATION_SIZE)
+        _validate_bound("k", k, limit=n, reason="the matrix size")
+        _validate_bound("drop", drop, limit=k - 1, reason="which is k - 1")
     default_k = min(max(4, 2 * drop), MAX_ROTATION_SIZE)
     if core_size is None:
-        drop = _validate_size(drop, "drop", 1, max(n - 1, 1), "the matrix size - 1")
+        _validate_bound("drop", drop, limit=max(n - 1, 1), reason="the matrix size - 1")
         k = k or max(min(default_k, n // 2 + drop), drop + 1)
         core_size = min(n, max(min(math.isqrt(n), 256), k - drop))
-    core_size = _validate_size(core_size, "core_size", min(n, 1), n, "the matrix size")
-    _validate_size(core_size, "core_size", 0, MAX_MMF_CORE_SIZE, "as the core is dense")
+    core_size = validate_integer(
+        core_size, "core_size", min(n, 1), maximum=MAX_CORE_SIZE
+    )
+    _validate_bound("core_size", core_size, limit=n, reason="the matrix size")
     count = (n - core_size) // drop
     last_active = n - (count - 1) * drop  # active coordinates at the last rotation
     k = k or max(min(default_k, last_active), drop + 1)
@@ -61,7 +67,7 @@ def build_config(n: int, k: int | None, core_size: int | None, drop: int) -> MMF
             f"the rotations may have at most {MAX_ROTATION_ENTRIES:,} entries, but "
             f"k={k} needs {count * k * k:,}; lower k or raise drop"
         )
-    return MMFConfig(n, k, drop, count)
+    return MMFConfig(n, k, drop, num_rotations=count)
 
 
 def create_progress_bar(task: str, enabled: bool, **options: Any) -> tqdm:
@@ -70,11 +76,9 @@ def create_progress_bar(task: str, enabled: bool, **options: Any) -> tqdm:
     )
 
 
-def _validate_size(value: int, name: str, minimum: int, limit: int, reason: str) -> int:
-    value = validate_integer(value, name, minimum)
+def _validate_bound(name: str, value: int, *, limit: int, reason: str) -> None:
     if value > limit:
         raise ValueError(
             f"{name} must be at most {limit:,}, {reason}, but is {value:,}; lower or "
             "omit it"
         )
-    return value

@@ -11,13 +11,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torch_geometric_product.mmf._lazy import kernels
 from torch_geometric_product.mmf.config import MMFConfig
 from torch_geometric_product.mmf.selection import (
     RotationSequence,
     build_dense_arrays,
     propose_tuples,
 )
-from torch_geometric_product.mmf._lazy import kernels
 
 _NEIGHBOR_COUNT = 4  # the largest entries of each row are the policy's edges
 _CANDIDATE_COUNT = 16  # for each position in a tuple
@@ -38,7 +38,9 @@ class Environment:
     """Actions and observations refer to positions among the active coordinates."""
 
     def __init__(self, matrix: ndarray, config: MMFConfig, episode_count: int) -> None:
-        self.config, self.step, episodes = config, 0, range(episode_count)
+        self.config = config
+        self.step = 0
+        episodes = range(episode_count)
         self.sequences = [RotationSequence.allocate(config) for _ in episodes]
         self._blocks = [build_dense_arrays(matrix) for _ in episodes]
         self._workspace = kernels.workspace.SearchWorkspace.allocate(config.n, config.k)
@@ -70,8 +72,10 @@ class Environment:
         """Return candidates ``[E, c]`` to join ``members``, and their features."""
         if members.shape[1] == 1:
             self._greedy_proposals = self._compute_proposals(members[:, 0])
-        cost, scale = np.empty(self._nodes.shape), self._score_scale
-        chosen = self._nodes[self._episode, members]
+        cost = np.empty(self._nodes.shape)
+        scale = self._score_scale
+        # The last column is scratch for each candidate.
+        chosen = self._nodes[self._episode, np.hstack([members, members[:, :1]])]
         for e, block in enumerate(self._blocks):
             kernels.search.compute_partner_costs(
                 block, self._workspace, chosen[e], self._nodes[e], cost[e]
@@ -97,7 +101,8 @@ class Environment:
 
     def take_step(self, tuples: ndarray) -> ndarray:
         """Rotate one tuple in each episode, and return the added squared errors."""
-        drop, costs = self.config.drop, np.empty(len(tuples))
+        drop = self.config.drop
+        costs = np.empty(len(tuples))
         nodes = self._nodes[self._episode, tuples]
         for e, block in enumerate(self._blocks):
             added = self.sequences[e].get_slice(self.step, 1)
@@ -119,9 +124,8 @@ class Environment:
         ):
             count = np.isinf(score[nodes]).sum() + _RESCORE_COUNT
             pivots = nodes[score[nodes].argsort()[:count]]
-            weights = np.full(len(pivots), _COUPLING_WEIGHT)
             _, score[pivots] = propose_tuples(
-                block, self._workspace, pivots, weights, k
+                block, self._workspace, pivots, coupling_weight=_COUPLING_WEIGHT, k=k
             )
 
     def _compute_proposals(self, pivots: ndarray) -> ndarray:
@@ -130,7 +134,11 @@ class Environment:
         for e, (block, nodes) in enumerate(zip(self._blocks, self._nodes, strict=True)):
             repeated = np.full(len(_PROPOSAL_WEIGHTS), nodes[pivots[e]])
             tuples, _ = propose_tuples(
-                block, self._workspace, repeated, _PROPOSAL_WEIGHTS, self.config.k
+                block,
+                self._workspace,
+                repeated,
+                coupling_weight=_PROPOSAL_WEIGHTS,
+                k=self.config.k,
             )
             proposals[:, e] = (tuples[..., None] == nodes).any(1)
         return proposals

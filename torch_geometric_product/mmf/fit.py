@@ -1,11 +1,9 @@
 """The entry point: select the indices, refine the rotations and build the result."""
 
 import dataclasses
-import math
 
 import numpy as np
 import torch
-from numpy import ndarray
 
 from torch_geometric_product._validation import validate_choice, validate_integer
 from torch_geometric_product.mmf.config import MMFConfig, build_config
@@ -17,7 +15,7 @@ from torch_geometric_product.mmf.refinement import (
     estimate_evaluation_cost,
     refine_best,
 )
-from torch_geometric_product.mmf.reinforce import build_policy_config, select_by_policy
+from torch_geometric_product.mmf.reinforce import plan_rollout
 from torch_geometric_product.mmf.result import MMF
 from torch_geometric_product.mmf.selection import (
     RotationSequence,
@@ -81,82 +79,82 @@ def fit_mmf(
     """
     if not isinstance(select, MMFPolicy):
         validate_choice(select, "select", ["greedy", "random", "policy"])
-    seed = validate_integer(seed, "seed", 0, 2**63 - 1)
-    normalized, rng = normalize_matrix(matrix), np.random.default_rng(seed)
+    seed = validate_integer(seed, "seed", maximum=2**63 - 1)
+    normalized = normalize_matrix(matrix)
     a = normalized.matrix
-    config = build_config(a.shape[0], k, core_size, drop)
-    policy_config = build_policy_config(config, select, episodes, horizon, seed)
-    steps = choose_step_count(a, config) if steps is None else steps
+    config = build_config(a.shape[0], k=k, core_size=core_size, drop=drop)
+    if steps is None:
+        steps = choose_step_count(a, config)
     steps = validate_integer(steps, "steps")
-
-    def finish_best(candidates: list[RotationSequence]) -> tuple[MMF, RotationSequence]:
-        if steps == 0 and estimate_evaluation_cost(a, config) > _EXACT_COST:
-            best = min(candidates, key=lambda c: c.compute_cost(config.drop))
-            return _build_estimated_result(normalized, config, best, seed), best
-        refined = refine_best(a, config, candidates, steps, progress)
-        errors = normalized.scale * np.array(refined.history)
-        history = np.hypot(errors, normalized.skew_norm)
-        mmf = _build_result(normalized, config, *refined.get_best(), history)
-        return mmf, refined.selected
-
+    config = config._replace(steps=steps, seed=seed, progress=progress)
+    rollout = plan_rollout(config, select=select, episodes=episodes, horizon=horizon)
     if select == "random":
-        return finish_best([select_random(a, config, rng, progress)])[0]
-    mmf, greedy = finish_best(select_greedy(a, config, progress))
-    if policy_config is None:
+        return _finish_best(normalized, config, [select_random(a, config)])[0]
+    mmf, greedy = _finish_best(normalized, config, select_greedy(a, config))
+    if rollout is None:
         return mmf
-    rollout = select_by_policy(a, config, greedy, policy_config, steps, rng, progress)
-    mmf = min(mmf, finish_best(rollout.candidates)[0], key=lambda result: result.error)
-    rewards = torch.from_numpy(-normalized.scale * rollout.errors)
-    return dataclasses.replace(mmf, policy=policy_config.policy, rewards=rewards)
-
-
-def _build_estimated_result(
-    normalized: NormalizedMatrix,
-    config: MMFConfig,
-    sequence: RotationSequence,
-    seed: int,
-) -> MMF:
-    """Take H's diagonal from the pruned blocks, and the error from random probes."""
-    objective = Objective(normalized.matrix, config, sequence)
-    objective.compute_core(sequence.rotations)
-    eliminated = sequence.tuples[:, : config.drop]
-    objective.diagonal[eliminated] = sequence.moments[:, : config.drop, 0]
-    mmf = _build_result(normalized, config, sequence, objective, np.zeros(1))
-    rng, squared_error = np.random.default_rng(seed), 0.0
-    for _ in range(_PROBE_COUNT // 16):
-        z = rng.choice([-1.0, 1.0], (config.n, 16))
-        exact = normalized.matrix @ z + normalized.shift * z
-        residual = exact - (mmf @ z).numpy() / normalized.scale
-        squared_error += np.sum(residual**2) / _PROBE_COUNT
-    error = math.hypot(normalized.scale * squared_error**0.5, normalized.skew_norm)
-    history = torch.tensor([error], dtype=torch.float64, device="cpu")
+    candidates, errors = rollout.select(a, config, greedy)
+    learned, _ = _finish_best(normalized, config, candidates)
     return dataclasses.replace(
-        mmf, error=error, error_is_estimate=True, history=history
+        min(mmf, learned, key=lambda result: result.error),
+        policy=rollout.policy,
+        rewards=torch.from_numpy(-normalized.scale * errors),
     )
 
 
+def _finish_best(
+    normalized: NormalizedMatrix, config: MMFConfig, candidates: list[RotationSequence]
+) -> tuple[MMF, RotationSequence]:
+    """Return the factorization from the best candidate, and that candidate."""
+    a = normalized.matrix
+    if config.steps or estimate_evaluation_cost(a, config) <= _EXACT_COST:
+        refined = refine_best(a, config, candidates)
+        objective = refined.evaluate_best()
+        return _build_result(normalized, objective, refined.history), refined.selected
+    # H's diagonal comes from the pruned blocks, and the error from random probes.
+    best = min(candidates, key=lambda candidate: candidate.compute_cost(config.drop))
+    objective = Objective(a, config, best)
+    objective.compute_core()
+    objective.diagonal[best.tuples[:, : config.drop]] = best.moments[
+        :, : config.drop, 0
+    ]
+    mmf = _build_result(normalized, objective, errors=[0.0])
+    error = _estimate_error(normalized, mmf, config.seed)
+    mmf = _build_result(normalized, objective, errors=[error])
+    return dataclasses.replace(mmf, error_is_estimate=True), best
+
+
+def _estimate_error(normalized: NormalizedMatrix, mmf: MMF, seed: int) -> float:
+    """Return the error of the normalized matrix, from products with random signs."""
+    rng = np.random.default_rng(seed)
+    squared_error = 0.0
+    for _ in range(_PROBE_COUNT // 16):
+        z = rng.choice([-1.0, 1.0], (mmf.num_nodes, 16))
+        exact = normalized.matrix @ z + normalized.shift * z
+        squared_error += np.sum((exact - mmf.matvec(z) / normalized.scale) ** 2)
+    return (squared_error / _PROBE_COUNT) ** 0.5
+
+
 def _build_result(
-    normalized: NormalizedMatrix,
-    config: MMFConfig,
-    sequence: RotationSequence,
-    objective: Objective,
-    history: ndarray,
+    normalized: NormalizedMatrix, objective: Objective, errors: list[float]
 ) -> MMF:
     """Sort the rotations by stage, and undo the normalization's shift and scale."""
-    stage = schedule_stages(sequence.tuples, np.zeros(config.n, np.int64))
-    order, core_index = stage.argsort(kind="stable"), sequence.find_core(config)
-    core = (objective.core + objective.core.T) * (normalized.scale / 2)
-    core.flat[:: len(core) + 1] += normalized.scale * normalized.shift
-    diagonal = normalized.scale * (objective.diagonal + normalized.shift)
-    diagonal[core_index] = core.diagonal()
+    _, scale, shift, skew_norm, dtype = normalized
+    stage = schedule_stages(objective.tuples, np.zeros(objective.config.n, np.int64))
+    order = stage.argsort(kind="stable")
+    core = (objective.core + objective.core.T) * (scale / 2)
+    core.flat[:: len(core) + 1] += scale * shift
+    diagonal = scale * (objective.diagonal + shift)
+    diagonal[objective.core_index] = core.diagonal()
+    history = np.hypot(scale * np.array(errors), skew_norm)
     return MMF(
-        rotation_index=torch.from_numpy(sequence.tuples[order]),
-        rotations=torch.from_numpy(sequence.rotations[order]).to(normalized.dtype),
+        rotation_index=torch.from_numpy(objective.tuples[order]),
+        rotations=torch.from_numpy(objective.rotations[order]).to(dtype),
         stage=torch.from_numpy(stage[order]),
-        drop=config.drop,
-        core_index=torch.from_numpy(core_index),
-        core=torch.from_numpy(core).to(normalized.dtype),
-        diagonal=torch.from_numpy(diagonal).to(normalized.dtype),
+        drop=objective.config.drop,
+        core_index=torch.from_numpy(objective.core_index),
+        core=torch.from_numpy(core).to(dtype),
+        diagonal=torch.from_numpy(diagonal).to(dtype),
         error=float(history[-1]),
         error_is_estimate=False,
         history=torch.from_numpy(history),

@@ -50,7 +50,9 @@ class LBFGS:
             self._length *= 0.3
         self.trial = np.empty_like(self.rotations)
         scratch = np.empty(self.trial.shape[1:])
-        kernels.linalg.retract_rotations(self.rotations, self._step, self.trial, scratch)
+        kernels.linalg.retract_rotations(
+            self.rotations, self._step, self.trial, scratch
+        )
 
     def _store_pair(self, s: ndarray, y: ndarray) -> None:
         """Replace the oldest pair. One with negative curvature gets zero weight."""

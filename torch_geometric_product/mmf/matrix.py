@@ -7,14 +7,11 @@ import torch
 from numpy import ndarray
 from torch_geometric.lazy_loader import LazyLoader
 
+from torch_geometric_product._array_graph.arcs import to_float_array
 from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._graph_io import is_sparse, read_matrix
-from torch_geometric_product._validation import (
-    MAX_DENSE_MMF_ROWS,
-    MAX_MMF_ROWS,
-    to_tensor,
-    validate_edge_weight,
-)
+from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._validation import to_tensor, validate_edge_weight
 
 if TYPE_CHECKING:
     from scipy import sparse
@@ -23,6 +20,8 @@ else:
 
 type Matrix = ndarray | sparse.csr_array
 
+MAX_ROWS = 10_000_000  # also the number of nodes of a wavelet basis
+MAX_DENSE_ROWS = 2**15  # 8 GiB in float64
 DENSE_SIZE = 512  # up to this size, a dense matrix is faster than any sparse one
 
 
@@ -45,7 +44,8 @@ class NormalizedMatrix(NamedTuple):
 
 def normalize_matrix(value: object) -> NormalizedMatrix:
     matrix, dtype = _read_square_matrix(value)
-    size, magnitude = matrix.shape[0], _get_magnitude(matrix)
+    size = matrix.shape[0]
+    magnitude = _get_magnitude(matrix)
     result_dtype = torch.promote_types(dtype, torch.float32)
     if magnitude * size > torch.finfo(result_dtype).max:
         raise ValueError(
@@ -57,12 +57,18 @@ def normalize_matrix(value: object) -> NormalizedMatrix:
     skew_norm = _validate_skew_part(matrix - matrix.T, magnitude, dtype)
     matrix = matrix + matrix.T
     shift = float(matrix.trace()) / max(size, 1)
-    is_dense = isinstance(matrix, ndarray)
-    matrix -= shift * (np.eye(size) if is_dense else sparse.eye_array(size).tocsr())
+    if isinstance(matrix, ndarray):
+        matrix.flat[:: size + 1] -= shift
+    else:
+        matrix -= shift * sparse.eye_array(size, format="csr")
     scale = _get_magnitude(matrix)
     matrix /= scale
     return NormalizedMatrix(
-        matrix, magnitude * scale, shift / scale, skew_norm, result_dtype
+        matrix=matrix,
+        scale=magnitude * scale,
+        shift=shift / scale,
+        skew_norm=skew_norm,
+        dtype=result_dtype,
     )
 
 
@@ -91,29 +97,31 @@ def _read_square_matrix(matrix: object) -> tuple[Matrix, torch.dtype]:
     _validate_row_count(max(shape, default=0))
     is_array = isinstance(matrix, torch.Tensor | ndarray) and not is_sparse(matrix)
     if is_array and len(shape) == 2 and shape[0] == shape[1]:  # needs no edge list
-        n, index = shape[0], None
-        if n > MAX_DENSE_MMF_ROWS:
-            raise ValueError(
-                f"a dense matrix may have at most {MAX_DENSE_MMF_ROWS:,} rows, but "
-                f"matrix has {n:,}; pass its large entries as a sparse matrix"
-            )
-        entries = to_tensor(matrix, "matrix").flatten()
-        weight = validate_edge_weight(entries, n * n, "matrix")
-    else:
-        edges = read_matrix(matrix, "matrix")
-        index = edges.edge_index.cpu().numpy()
-        weight = edges.edge_weight
-        n = edges.num_nodes
-        _validate_row_count(n)
+        return _read_array(matrix, shape[0])
+    edge_index, weight, n, _ = read_matrix(matrix, "matrix")
+    _validate_row_count(n)
     if weight is None:
-        weight = torch.ones(edges.edge_index.size(1))
-    values = weight.detach().to("cpu", torch.float64).numpy()
-    is_dense = prefers_dense(n, int(np.count_nonzero(values)))
-    if is_dense and index is None:
-        return values.reshape(n, n), weight.dtype
-    source = values.reshape(n, n) if index is None else (values, index)
-    result = sparse.csr_array(source, shape=(n, n))
-    return result.toarray() if is_dense else result, weight.dtype
+        weight = torch.ones(edge_index.size(1))
+    entries = to_float_array(weight).astype(float), to_array(edge_index.cpu())
+    result = sparse.csr_array(entries, shape=(n, n))
+    if prefers_dense(n, count_entries(result)):
+        result = result.toarray()
+    return result, weight.dtype
+
+
+def _read_array(array: object, n: int) -> tuple[Matrix, torch.dtype]:
+    if n > MAX_DENSE_ROWS:
+        raise ValueError(
+            f"a dense matrix may have at most {MAX_DENSE_ROWS:,} rows, but matrix has "
+            f"{n:,}; pass its large entries as a sparse matrix"
+        )
+    entries = to_tensor(array, "matrix").flatten()
+    weight = validate_edge_weight(entries, n * n, "matrix")
+    assert weight is not None
+    result = to_float_array(weight).astype(float, copy=False).reshape(n, n)
+    if not prefers_dense(n, count_entries(result)):
+        result = sparse.csr_array(result)
+    return result, weight.dtype
 
 
 def _get_values(matrix: Matrix) -> ndarray:
@@ -125,9 +133,9 @@ def _get_magnitude(matrix: Matrix) -> float:
 
 
 def _validate_row_count(size: int) -> None:
-    if size > MAX_MMF_ROWS:
+    if size > MAX_ROWS:
         raise ValueError(
-            f"matrix may have at most {MAX_MMF_ROWS:,} rows, but has {size:,}; "
+            f"matrix may have at most {MAX_ROWS:,} rows, but has {size:,}; "
             "factorize its components, or the factors of a product, separately"
         )
 

@@ -39,7 +39,8 @@ class MMFPolicy(Serializable, nn.Module):
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__()
-        pivot, partner = len(_PIVOT_PRIOR), len(_PARTNER_PRIOR)
+        pivot = len(_PIVOT_PRIOR)
+        partner = len(_PARTNER_PRIOR)
         hidden = _HIDDEN_CHANNELS
         # The layers' own initializers would advance the global generator.
         with torch.device("meta"):
@@ -55,7 +56,7 @@ class MMFPolicy(Serializable, nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self, seed: int = 0) -> None:
-        seed = validate_integer(seed, "seed", 0, 2**63 - 1)
+        seed = validate_integer(seed, "seed", maximum=2**63 - 1)
         generator = torch.Generator().manual_seed(seed)
         for weight in self.parameters():
             bound = 1 / math.sqrt(weight.size(-1))

@@ -8,11 +8,11 @@ from numpy import ndarray
 from tqdm import tqdm
 
 from torch_geometric_product._jit.parallel import WorkspacePool, run_tasks
+from torch_geometric_product.mmf._lazy import kernels
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
 from torch_geometric_product.mmf.lbfgs import LBFGS
 from torch_geometric_product.mmf.matrix import EMPTY_CSR, Matrix, count_entries, to_csr
 from torch_geometric_product.mmf.selection import RotationSequence
-from torch_geometric_product.mmf._lazy import kernels
 
 TRIAL_STEPS = 8  # after which candidate sequences are compared
 _DEFAULT_BUDGET = 4e10  # multiplications that the default number of steps may take
@@ -30,12 +30,13 @@ class Objective:
     def __init__(
         self, matrix: Matrix, config: MMFConfig, sequence: RotationSequence
     ) -> None:
-        eliminated = sequence.tuples[:, : config.drop].ravel()
-        core_index = sequence.find_core(config)
-        self.rotations = sequence.rotations
+        self.config = config
+        self.tuples, self.rotations, _ = sequence
+        self.core_index = sequence.find_core(config)
         self.diagonal = np.zeros(config.n)
         self.core = np.empty((config.core_size, config.core_size))
-        self._matrix, self._config = matrix, config
+        self._matrix = matrix
+        eliminated = self.tuples[:, : config.drop].ravel()
         # Rotating a full matrix once is cheaper than multiplying each wavelet by it.
         is_full = isinstance(matrix, ndarray) and (
             count_entries(matrix) > 4 * config.n * config.k**2
@@ -43,9 +44,11 @@ class Objective:
         self._problem = kernels.gradient.Problem(
             matrix=EMPTY_CSR if is_full else to_csr(matrix),
             images=np.empty(matrix.shape if is_full else (0, 0)),
-            tuples=sequence.tuples,
-            groups=np.concatenate([_pack_groups(core_index), _pack_groups(eliminated)]),
-            core_index=core_index,
+            tuples=self.tuples,
+            groups=np.concatenate(
+                [_pack_groups(self.core_index), _pack_groups(eliminated)]
+            ),
+            core_index=self.core_index,
             diagonal=self.diagonal,
             core=self.core,
         )
@@ -56,24 +59,24 @@ class Objective:
 
     def __call__(self, rotations: ndarray, gradient: ndarray = _NO_GRADIENT) -> float:
         """Return the squared error, and write its derivative by each angle."""
-        return self._evaluate(rotations, len(self._problem.groups), gradient)
-
-    def compute_core(self, rotations: ndarray) -> None:
-        """Compute ``core`` alone, in time linear in n."""
-        group_count = len(_pack_groups(self._problem.core_index))
-        self._evaluate(rotations, group_count, _NO_GRADIENT)
-
-    def _evaluate(self, rotations: ndarray, count: int, gradient: ndarray) -> float:
-        """Return the squared error in the columns of the first ``count`` groups."""
         self.rotations = rotations
+        return self._evaluate(len(self._problem.groups), gradient)
+
+    def compute_core(self) -> None:
+        """Compute ``core`` alone, in time linear in n."""
+        group_count = len(_pack_groups(self.core_index))
+        self._evaluate(group_count, _NO_GRADIENT)
+
+    def _evaluate(self, count: int, gradient: ndarray) -> float:
+        """Return the squared error in the columns of the first ``count`` groups."""
         images = self._problem.images
         if len(images):
             images[:] = self._matrix
-            scratch = np.empty((self._config.k, self._config.n))
-            kernels.linalg.rotate_rows(images, self._problem.tuples, rotations, scratch)
+            scratch = np.empty((self.config.k, self.config.n))
+            kernels.linalg.rotate_rows(images, self.tuples, self.rotations, scratch)
         if self._cost < 2**24:
             gradient.fill(0.0)
-            return self._evaluate_groups(rotations, np.arange(count), gradient)
+            return self._evaluate_groups(np.arange(count), gradient)
         values = np.zeros(_TASK_COUNT)
         gradients = np.zeros((_TASK_COUNT, len(gradient)))
         # Several chunks bound the latency of a KeyboardInterrupt.
@@ -82,18 +85,16 @@ class Objective:
 
             def run_task(t: int, chunk: ndarray = chunk) -> None:
                 groups = chunk[t::_TASK_COUNT].copy()
-                values[t] += self._evaluate_groups(rotations, groups, gradients[t])
+                values[t] += self._evaluate_groups(groups, gradients[t])
 
             run_tasks(run_task, _TASK_COUNT)
         gradients.sum(0, out=gradient)
         return float(values.sum())
 
-    def _evaluate_groups(
-        self, rotations: ndarray, groups: ndarray, gradient: ndarray
-    ) -> float:
+    def _evaluate_groups(self, groups: ndarray, gradient: ndarray) -> float:
         with self._workspaces.acquire() as workspace:
             return kernels.gradient.compute_error(
-                self._problem, rotations, workspace, groups, gradient
+                self._problem, self.rotations, workspace, groups, gradient
             )
 
 
@@ -123,28 +124,23 @@ class Refinement:
                 bar.update()
         return self.history[-1]
 
-    def get_best(self) -> tuple[RotationSequence, Objective]:
-        """Return the best rotations so far, and the objective that holds their H."""
-        rotations = self._optimizer.rotations
-        if self._objective.rotations is not rotations:
-            self._objective(rotations)
-        return self.selected._replace(rotations=rotations), self._objective
+    def evaluate_best(self) -> Objective:
+        """Return the objective, holding the best rotations so far and their H."""
+        if self._objective.rotations is not self._optimizer.rotations:
+            self._objective(self._optimizer.rotations)
+        return self._objective
 
 
 def refine_best(
-    matrix: Matrix,
-    config: MMFConfig,
-    candidates: list[RotationSequence],
-    steps: int,
-    progress: bool,
+    matrix: Matrix, config: MMFConfig, candidates: list[RotationSequence]
 ) -> Refinement:
-    """Refine each candidate for ``TRIAL_STEPS``, and the best one for ``steps``."""
-    trial_steps = min(steps, TRIAL_STEPS)
-    total = steps + 1 + (len(candidates) - 1) * (trial_steps + 1)
-    with create_progress_bar("refining", progress, total=total) as bar:
+    """Refine each candidate for ``TRIAL_STEPS``, and the best one for all steps."""
+    trial_steps = min(config.steps, TRIAL_STEPS)
+    total = config.steps + 1 + (len(candidates) - 1) * (trial_steps + 1)
+    with create_progress_bar("refining", config.progress, total=total) as bar:
         trials = (Refinement(matrix, config, sequence) for sequence in candidates)
         best = min(trials, key=lambda trial: trial.run_until(trial_steps, bar))
-        best.run_until(steps, bar)
+        best.run_until(config.steps, bar)
     return best
 
 
@@ -153,7 +149,8 @@ def estimate_evaluation_cost(matrix: Matrix, config: MMFConfig) -> int:
 
     Loading the rows of a rotation from memory counts as 64 multiplications.
     """
-    count, entries = config.num_rotations, config.k**2
+    count = config.num_rotations
+    entries = config.k**2
     product_cost = min(count_entries(matrix), 2 * count * entries)
     return config.n * (count * (entries + 64) + product_cost)
 
@@ -161,12 +158,16 @@ def estimate_evaluation_cost(matrix: Matrix, config: MMFConfig) -> int:
 def choose_step_count(matrix: Matrix, config: MMFConfig) -> int:
     """Return 2k² steps, or as many as take a few seconds."""
     limit = int(_DEFAULT_BUDGET // max(estimate_evaluation_cost(matrix, config), 1)) - 1
-    return min(2 * config.k**2, limit, 200) if config.num_rotations and limit > 1 else 0
+    if limit < 2 or not config.num_rotations:
+        return 0
+    return min(2 * config.k**2, limit, 200)
 
 
 def _pack_groups(nodes: ndarray) -> ndarray:
     """Return ``nodes`` as rows of the kernel's vector width, padded with -1."""
-    groups = np.full((-(-len(nodes) // kernels.gradient.LANES), kernels.gradient.LANES), -1)
+    groups = np.full(
+        (-(-len(nodes) // kernels.gradient.LANES), kernels.gradient.LANES), -1
+    )
     groups.ravel()[: len(nodes)] = nodes
     return groups
 

@@ -1,6 +1,7 @@
 """Samples episodes of index selection, and trains the policy on their final errors."""
 
 import heapq
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,15 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from torch_geometric_product._validation import MAX_POLICY_BLOCK_SIZE, validate_integer
+from torch_geometric_product._validation import validate_integer
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
 from torch_geometric_product.mmf.environment import Environment
 from torch_geometric_product.mmf.matrix import Matrix
 from torch_geometric_product.mmf.policy import MMFPolicy
 from torch_geometric_product.mmf.refinement import TRIAL_STEPS, Objective, Refinement
 from torch_geometric_product.mmf.selection import RotationSequence
+
+MAX_BLOCK_SIZE = 512  # each episode holds a dense active block
 
 _BATCH_SIZE = 8  # episodes for each update
 _CANDIDATE_COUNT = 4  # best episodes that are returned
@@ -23,27 +26,69 @@ _LEARNING_RATE = 0.01
 _LINEAR_LEARNING_RATE = 0.3  # the linear weights start near 1, and control exploration
 
 
-class PolicyConfig(NamedTuple):
-    """The policy selects the last ``tail.num_rotations`` rotations."""
+class Rollout(NamedTuple):
+    """Batches of episodes, in which a policy selects the last rotations."""
 
     policy: MMFPolicy
     training: bool
     batch_count: int
     tail: MMFConfig  # of the active block that the earlier rotations leave
 
+    def select(
+        self, matrix: Matrix, config: MMFConfig, greedy: RotationSequence
+    ) -> tuple[list[RotationSequence], ndarray]:
+        """Return the best sequences that start as ``greedy``, and all errors."""
+        head_count = config.num_rotations - self.tail.num_rotations
+        head = greedy.get_slice(0, head_count)
+        objective = Objective(matrix, config._replace(num_rotations=head_count), head)
+        objective.compute_core()
+        with torch.inference_mode(False), torch.set_grad_enabled(self.training):
+            tails, errors = self._run_episodes(objective.core)
+        candidates = []
+        for tail in tails:
+            tail.tuples[:] = objective.core_index[tail.tuples]
+            arrays = map(np.concatenate, zip(head, tail, strict=True))
+            candidates.append(RotationSequence(*arrays))
+        return candidates, np.sqrt(errors**2 + head.compute_cost(config.drop))
 
-class RolloutResult(NamedTuple):
-    candidates: list[RotationSequence]
-    errors: ndarray  # [batch_count, _BATCH_SIZE]
+    def _run_episodes(self, matrix: ndarray) -> tuple[list[RotationSequence], ndarray]:
+        """Return the best sequences, and the errors ``[batch_count, _BATCH_SIZE]``."""
+        policy, training, batch_count, config = self
+        nested = [p for child in policy.children() for p in child.parameters()]
+        optimizer = torch.optim.Adam(nested, lr=_LEARNING_RATE)
+        optimizer.add_param_group(
+            {"params": policy.parameters(recurse=False), "lr": _LINEAR_LEARNING_RATE}
+        )
+        rng = np.random.default_rng(config.seed)
+        steps = min(config.steps, TRIAL_STEPS)
+        errors = np.empty((batch_count, _BATCH_SIZE))
+        best: list[tuple[float, RotationSequence]] = []
+        with create_progress_bar("sampling", config.progress, total=errors.size) as bar:
+            for batch_errors in errors:
+                environment = Environment(matrix, config, _BATCH_SIZE)
+                log_probs, costs = _sample_episodes(policy, environment, rng)
+                batch_errors[:] = [
+                    Refinement(matrix, config, sequence).run_until(steps)
+                    for sequence in environment.sequences
+                ]
+                if training and config.num_rotations:
+                    advantage = _compute_advantage(batch_errors, costs)
+                    (advantage * -log_probs).mean().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                best += zip(batch_errors, environment.sequences, strict=True)
+                best = heapq.nsmallest(_CANDIDATE_COUNT, best, key=lambda pair: pair[0])
+                bar.update(_BATCH_SIZE)
+        return [sequence for _, sequence in best], errors
 
 
-def build_policy_config(
+def plan_rollout(
     config: MMFConfig,
+    *,
     select: str | MMFPolicy,
     episodes: int | None,
     horizon: int | None,
-    seed: int,
-) -> PolicyConfig | None:
+) -> Rollout | None:
     """Validate the options of a policy. Return ``None`` if ``select`` needs none."""
     training = not isinstance(select, MMFPolicy)
     if training and select != "policy":
@@ -53,88 +98,36 @@ def build_policy_config(
             f'episodes and horizon are for a policy, but select is "{select}"; omit '
             'them or pass select="policy"'
         )
-    episodes = (256 if training else 32) if episodes is None else episodes
-    batch_count = -(-validate_integer(episodes, "episodes", 1, 10**7) // _BATCH_SIZE)
-    horizon = max(64 // config.drop, 1) if horizon is None else horizon
+    if episodes is None:
+        episodes = 256 if training else 32
+    episodes = validate_integer(episodes, "episodes", 1, maximum=10**7)
+    if horizon is None:
+        horizon = 64 // config.drop
     count = min(validate_integer(horizon, "horizon", 1), config.num_rotations)
     size = config.core_size + count * config.drop
-    if size > MAX_POLICY_BLOCK_SIZE:
+    if size > MAX_BLOCK_SIZE:
         raise ValueError(
             "a policy needs core_size + horizon × drop to be at most "
-            f"{MAX_POLICY_BLOCK_SIZE}, but it is {size:,}; lower them or pass "
+            f"{MAX_BLOCK_SIZE}, but it is {size:,}; lower them or pass "
             'select="greedy"'
         )
     with torch.inference_mode(False):
-        policy = select if isinstance(select, MMFPolicy) else MMFPolicy(seed)
+        policy = select if isinstance(select, MMFPolicy) else MMFPolicy(config.seed)
     tail = config._replace(n=size, num_rotations=count)
-    return PolicyConfig(policy, training, batch_count, tail)
-
-
-def select_by_policy(
-    matrix: Matrix,
-    config: MMFConfig,
-    greedy: RotationSequence,
-    policy_config: PolicyConfig,
-    steps: int,
-    rng: np.random.Generator,
-    progress: bool,
-) -> RolloutResult:
-    """Return the best sequences that start as ``greedy`` and end by the policy."""
-    head_count = config.num_rotations - policy_config.tail.num_rotations
-    head_config = config._replace(num_rotations=head_count)
-    head = greedy.get_slice(0, head_count)
-    objective, nodes = Objective(matrix, head_config, head), head.find_core(head_config)
-    objective.compute_core(head.rotations)
-    with torch.inference_mode(False), torch.set_grad_enabled(policy_config.training):
-        tails, errors = _run_episodes(
-            objective.core, policy_config, steps, rng, progress
-        )
-    tails = [tail._replace(tuples=nodes[tail.tuples]) for tail in tails]
-    joined = [map(np.concatenate, zip(head, tail, strict=True)) for tail in tails]
-    errors = np.sqrt(errors**2 + head.compute_cost(config.drop))
-    return RolloutResult([RotationSequence(*arrays) for arrays in joined], errors)
-
-
-def _run_episodes(
-    matrix: ndarray,
-    policy_config: PolicyConfig,
-    steps: int,
-    rng: np.random.Generator,
-    progress: bool,
-) -> RolloutResult:
-    policy, training, batch_count, config = policy_config
-    nested = [p for child in policy.children() for p in child.parameters()]
-    optimizer = torch.optim.Adam(nested, lr=_LEARNING_RATE)
-    optimizer.add_param_group(
-        {"params": policy.parameters(recurse=False), "lr": _LINEAR_LEARNING_RATE}
+    return Rollout(
+        policy, training, batch_count=math.ceil(episodes / _BATCH_SIZE), tail=tail
     )
-    errors = np.empty((batch_count, _BATCH_SIZE))
-    best: list[tuple[float, RotationSequence]] = []
-    with create_progress_bar("sampling", progress, total=errors.size) as bar:
-        for batch_errors in errors:
-            environment = Environment(matrix, config, _BATCH_SIZE)
-            log_probs, costs = _sample_episodes(policy, environment, rng)
-            batch_errors[:] = [
-                Refinement(matrix, config, sequence).run_until(min(steps, TRIAL_STEPS))
-                for sequence in environment.sequences
-            ]
-            if training and config.num_rotations:
-                (_compute_advantage(batch_errors, costs) * -log_probs).mean().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            best += zip(batch_errors, environment.sequences, strict=True)
-            best = heapq.nsmallest(_CANDIDATE_COUNT, best, key=lambda pair: pair[0])
-            bar.update(_BATCH_SIZE)
-    return RolloutResult([sequence for _, sequence in best], errors)
 
 
 def _sample_episodes(
     policy: MMFPolicy, environment: Environment, rng: np.random.Generator
 ) -> tuple[Tensor, ndarray]:
     """Return the log-probability and the cost of each action, both ``[L, E]``."""
-    config, episode = environment.config, np.arange(_BATCH_SIZE)[:, None]
+    config = environment.config
+    episode = np.arange(_BATCH_SIZE)[:, None]
     shape = config.num_rotations, _BATCH_SIZE
-    log_probs, costs = torch.zeros(shape), np.empty(shape)
+    log_probs = torch.zeros(shape)
+    costs = np.empty(shape)
     for step in range(config.num_rotations):
         logits, hidden = policy(environment.observe_state())
         members, log_prob = _sample_actions(logits, rng)
@@ -146,7 +139,8 @@ def _sample_episodes(
             choice, partner_log_prob = _sample_actions(logits, rng)
             members = np.hstack([members, candidates[episode, choice]])
             log_prob = log_prob + partner_log_prob
-        log_probs[step], costs[step] = log_prob, environment.take_step(members)
+        log_probs[step] = log_prob
+        costs[step] = environment.take_step(members)
     return log_probs, costs
 
 

@@ -14,8 +14,9 @@ from torch_geometric_product._migrations.mmf import (
 )
 from torch_geometric_product._migrations.mmf import migrate_mmf
 from torch_geometric_product._serialization import Serializable
-from torch_geometric_product._validation import MAX_DENSE_MMF_ROWS, to_tensor
+from torch_geometric_product._validation import to_tensor
 from torch_geometric_product.mmf import storage
+from torch_geometric_product.mmf.matrix import MAX_DENSE_ROWS
 from torch_geometric_product.mmf.operator import MMFOperator
 from torch_geometric_product.mmf.policy import MMFPolicy
 from torch_geometric_product.mmf.selection import schedule_stages
@@ -120,9 +121,9 @@ class MMF(Serializable):
 
     def reconstruct(self) -> Tensor:
         r"""Return :math:`U^\top H U` as a dense ``[n, n]`` matrix."""
-        if self.num_nodes > MAX_DENSE_MMF_ROWS:
+        if self.num_nodes > MAX_DENSE_ROWS:
             raise ValueError(
-                f"reconstruct() supports at most {MAX_DENSE_MMF_ROWS:,} rows, but the "
+                f"reconstruct() supports at most {MAX_DENSE_ROWS:,} rows, but the "
                 f"MMF has {self.num_nodes:,}; multiply by it with mmf @ x"
             )
         return self @ torch.eye(self.num_nodes, dtype=self.core.dtype)

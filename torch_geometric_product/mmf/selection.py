@@ -5,7 +5,8 @@ cost of the best elimination in that tuple, minus ``coupling_weight`` times the 
 entries inside the tuple. The lowest score wins, and -inf marks an unknown score.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from torch_geometric_product import ops
 from torch_geometric_product._jit.parallel import WorkspacePool, run_tasks
+from torch_geometric_product.mmf._lazy import kernels
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
 from torch_geometric_product.mmf.matrix import (
     EMPTY_CSR,
@@ -21,7 +23,6 @@ from torch_geometric_product.mmf.matrix import (
     sparse,
     to_csr,
 )
-from torch_geometric_product.mmf._lazy import kernels
 
 # One rotation at a time is the most accurate, but makes a deep hierarchy. Above this
 # size, each stage rotates a fraction of the active coordinates: O(log n) stages.
@@ -66,7 +67,8 @@ class ActiveBlock:
     """
 
     def __init__(self, matrix: Matrix, config: MMFConfig) -> None:
-        self.config, self.rotation_count = config, 0
+        self.config = config
+        self.rotation_count = 0
         self.sequence = RotationSequence.allocate(config)
         self.workspaces = WorkspacePool(
             lambda: kernels.workspace.SearchWorkspace.allocate(config.n, config.k)
@@ -112,7 +114,8 @@ class ActiveBlock:
         return kept
 
     def _fit_rotations(self, sequence: RotationSequence) -> None:
-        chunk_size, drop = self.config.chunk_size, self.config.drop
+        chunk_size = self.config.chunk_size
+        drop = self.config.drop
         with self.workspaces.acquire() as workspace:
             for start in range(0, len(sequence.tuples), chunk_size):
                 tuples, rotations, moments = sequence.get_slice(start, chunk_size)
@@ -132,22 +135,20 @@ class ActiveBlock:
             self.matrix = matrix
 
 
-def select_greedy(
-    matrix: Matrix, config: MMFConfig, progress: bool
-) -> list[RotationSequence]:
+def select_greedy(matrix: Matrix, config: MMFConfig) -> list[RotationSequence]:
     """Return one candidate sequence for each coupling weight."""
     weights = _choose_coupling_weights(matrix)
     select = _select_sequentially if config.n <= _SEQUENTIAL_SIZE else _select_in_stages
     total = len(weights) * config.num_rotations
-    with create_progress_bar("selecting", progress, total=total) as bar:
-        return [select(matrix, config, weight, bar) for weight in weights]
+    with create_progress_bar("selecting", config.progress, total=total) as bar:
+        return [select(matrix, config, coupling_weight=w, bar=bar) for w in weights]
 
 
-def select_random(
-    matrix: Matrix, config: MMFConfig, rng: np.random.Generator, progress: bool
-) -> RotationSequence:
+def select_random(matrix: Matrix, config: MMFConfig) -> RotationSequence:
     block = ActiveBlock(matrix, config)
-    with create_progress_bar("selecting", progress, total=config.num_rotations) as bar:
+    rng = np.random.default_rng(config.seed)
+    total = config.num_rotations
+    with create_progress_bar("selecting", config.progress, total=total) as bar:
         while count := block.count_stage_rotations():
             block.rotate(rng.choice(len(block.nodes), (count, config.k), replace=False))
             bar.update(count)
@@ -158,12 +159,15 @@ def propose_tuples(
     arrays: kernels.workspace.ActiveArrays,
     workspace: kernels.workspace.SearchWorkspace,
     pivots: ndarray,
-    coupling_weights: ndarray,
+    *,
+    coupling_weight: float | ndarray,
     k: int,
 ) -> tuple[ndarray, ndarray]:
     """Return the tuple that the greedy search grows from each pivot, and its score."""
-    tuples, score = np.empty((len(pivots), k), np.int64), np.empty(len(pivots))
-    kernels.search.propose_tuples(arrays, workspace, pivots, coupling_weights, tuples, score)
+    tuples = np.empty((len(pivots), k), np.int64)
+    score = np.empty(len(pivots))
+    weights = np.full(len(pivots), coupling_weight)
+    kernels.search.propose_tuples(arrays, workspace, pivots, weights, tuples, score)
     return tuples, score
 
 
@@ -171,10 +175,14 @@ def build_dense_arrays(
     matrix: ndarray, square: ndarray | None = None
 ) -> kernels.workspace.ActiveArrays:
     """Return a copy of a dense block and of its square, as the kernels take them."""
-    powers = np.array([matrix, _compute_gram(matrix) if square is None else square])
+    if square is None:
+        square = _compute_gram(matrix)
+    powers = np.array([matrix, square])
     diagonals = powers.diagonal(axis1=1, axis2=2).T.copy()
     status = np.zeros(len(matrix), np.uint8)
-    return kernels.workspace.ActiveArrays(powers, EMPTY_CSR, diagonals, status)
+    return kernels.workspace.ActiveArrays(
+        dense=powers, matrix=EMPTY_CSR, diagonals=diagonals, node_status=status
+    )
 
 
 def schedule_stages(tuples: ndarray, first_stage: ndarray) -> ndarray:
@@ -193,13 +201,16 @@ def _choose_coupling_weights(matrix: Matrix) -> list[float]:
         return [0.02]
     if matrix.shape[0] <= _SEQUENTIAL_SIZE:
         return [0.01, 0.03, 0.1, 0.3]
-    return [0.03, 0.2] if isinstance(matrix, ndarray) else [0.2]
+    if isinstance(matrix, ndarray):
+        return [0.03, 0.2]
+    return [0.2]
 
 
 def _select_sequentially(
     matrix: ndarray, config: MMFConfig, coupling_weight: float, bar: tqdm
 ) -> RotationSequence:
-    arrays, sequence = build_dense_arrays(matrix), RotationSequence.allocate(config)
+    arrays = build_dense_arrays(matrix)
+    sequence = RotationSequence.allocate(config)
     workspace = kernels.workspace.SearchWorkspace.allocate(config.n, config.k)
     queue = _build_queue(np.full(config.n, -np.inf))
     for start in range(0, config.num_rotations, config.chunk_size):
@@ -214,11 +225,14 @@ def _select_sequentially(
 def _select_in_stages(
     matrix: Matrix, config: MMFConfig, coupling_weight: float, bar: tqdm
 ) -> RotationSequence:
-    block, score = ActiveBlock(matrix, config), np.full(config.n, -np.inf)
+    block = ActiveBlock(matrix, config)
+    score = np.full(config.n, -np.inf)
     while count := block.count_stage_rotations():
         _compute_unknown_scores(block, score, coupling_weight)
-        tuples, queue = np.empty((count, config.k), np.int64), _build_queue(score)
-        found, searches = 0, 2**15 // config.k**2  # bounds KeyboardInterrupt latency
+        tuples = np.empty((count, config.k), np.int64)
+        queue = _build_queue(score)
+        found = 0
+        searches = 2**15 // config.k**2  # bounds KeyboardInterrupt latency
         with block.workspaces.acquire() as workspace:
             search = block.arrays, workspace, queue, coupling_weight
             while found < count:
@@ -239,24 +253,25 @@ def _compute_unknown_scores(
     block: ActiveBlock, score: ndarray, coupling_weight: float
 ) -> None:
     """These searches are independent of each other, so they run on all threads."""
-    unknown, task_size = np.isinf(score).nonzero()[0], 64
+    unknown = np.isinf(score).nonzero()[0]
+    task_size = 64
     k = min(block.config.k, kernels.search.SCORING_SIZE)
 
     def run_task(index: int) -> None:
         pivots = unknown[index * task_size : (index + 1) * task_size]
-        weights = np.full(len(pivots), coupling_weight)
         with block.workspaces.acquire() as workspace:
             _, score[pivots] = propose_tuples(
-                block.arrays, workspace, pivots, weights, k
+                block.arrays, workspace, pivots, coupling_weight=coupling_weight, k=k
             )
 
-    run_tasks(run_task, -(-len(unknown) // task_size))
+    run_tasks(run_task, math.ceil(len(unknown) / task_size))
 
 
 def _compute_gram(matrix: ndarray) -> ndarray:
     """Return MᵀM, computed in row blocks to bound ``KeyboardInterrupt`` latency."""
     size = matrix.shape[1]
-    gram, row_count = np.empty((size, size)), 2**34 // max(matrix.size, 1) + 1
+    gram = np.empty((size, size))
+    row_count = 2**34 // max(matrix.size, 1) + 1
     for start in range(0, size, row_count):
         rows = slice(start, start + row_count)
         np.matmul(matrix.T[rows], matrix, out=gram[rows])
@@ -266,19 +281,25 @@ def _compute_gram(matrix: ndarray) -> ndarray:
 def _order_for_locality(matrix: sparse.csr_array) -> ndarray:
     """Return a breadth-first order, in which the searches mostly hit the cache."""
     root = np.diff(matrix.indptr).argmax()
-    reached = sparse.csgraph.breadth_first_order(matrix, root, True, False)
+    reached = sparse.csgraph.breadth_first_order(
+        matrix, root, return_predecessors=False
+    )
     return np.concatenate([reached, np.delete(np.arange(matrix.shape[0]), reached)])
 
 
 def _build_sparse_arrays(
     matrix: sparse.csr_array, hub_degree: int
 ) -> kernels.workspace.ActiveArrays:
-    entries = matrix.data**2, matrix.indices, matrix.indptr
+    entries = matrix.data**2, matrix.indices, matrix.indptr  # power() would sort them
     squares = sparse.csr_array(entries, matrix.shape)
-    diagonals = np.stack([matrix.diagonal(), squares.sum(axis=1)], axis=1)
+    diagonals = np.column_stack([matrix.diagonal(), squares.sum(axis=1)])
     status = (np.diff(matrix.indptr) > hub_degree).astype(np.uint8)
-    no_dense = np.empty((2, 0, 0))
-    return kernels.workspace.ActiveArrays(no_dense, to_csr(matrix), diagonals, status)
+    return kernels.workspace.ActiveArrays(
+        dense=np.empty((2, 0, 0)),
+        matrix=to_csr(matrix),
+        diagonals=diagonals,
+        node_status=status,
+    )
 
 
 def _prune_entries(matrix: sparse.csr_array, row_entries: int) -> sparse.csr_array:

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
+from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product.mmf import MMF
 from torch_geometric_product.mmf.result import validate_mmf
 
@@ -21,16 +22,20 @@ def plot_mmf(mmf: MMF, ax: Axes | None = None) -> Axes:
         ax: The axes to draw on. The default is the current axes.
     """
     validate_mmf(mmf)
-    index, stage, n = mmf.rotation_index.numpy(), mmf.stage.numpy(), mmf.num_nodes
-    order = np.append(mmf.core_index.numpy(), index[::-1, : mmf.drop])
+    index = to_array(mmf.rotation_index)
+    stage = to_array(mmf.stage)
+    n = mmf.num_nodes
+    order = np.append(to_array(mmf.core_index), index[::-1, : mmf.drop])
     rows = order.argsort()[index]  # the later a wire ends, the higher it runs
-    first, count = stage.searchsorted(stage), np.bincount(stage)[stage]
+    first = stage.searchsorted(stage)
+    count = np.bincount(stage)[stage]
     x = stage + 1 + 0.8 * ((np.arange(len(stage)) - first + 0.5) / count - 0.5)
-    core_size, wires = len(mmf.core_index), np.arange(n)
+    core_size = len(mmf.core_index)
+    wires = np.arange(n)
     ends = np.append(np.full(core_size, mmf.num_stages + 1), x[::-1].repeat(mmf.drop))
     line_width = min(1.0, max(40 / max(n, 1), 0.1))
 
-    ax = plt.gca() if ax is None else ax
+    ax = ax or plt.gca()
     for part, color in (np.s_[:core_size], "C0"), (np.s_[core_size:], "0.75"):
         lines = _stack_segments(0, wires[part], ends[part], wires[part])
         ax.add_collection(LineCollection(list(lines), color=color, lw=line_width))
@@ -54,8 +59,8 @@ def plot_mmf_error(mmf: MMF, ax: Axes | None = None, label: str | None = None) -
         ax: The axes to draw on. The default is the current axes.
         label: The curve's name in a legend.
     """
-    history = validate_mmf(mmf).history.numpy()
-    ax = plt.gca() if ax is None else ax
+    history = validate_mmf(mmf).history.tolist()
+    ax = ax or plt.gca()
     ax.plot(history, marker="o", markevery=[0], label=label)
     ax.set(xlabel="refinement step", ylabel="Frobenius error")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))

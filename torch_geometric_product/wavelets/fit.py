@@ -9,11 +9,11 @@ import torch
 from torch_geometric_product import ops
 from torch_geometric_product._migrations.mmf import Recipe  # noqa: F401 (for pickles)
 from torch_geometric_product._validation import (
-    MAX_MMF_ROWS,
     validate_choice,
     validate_integer,
 )
 from torch_geometric_product.mmf import fit_mmf
+from torch_geometric_product.mmf.matrix import MAX_ROWS
 from torch_geometric_product.wavelets.laplacian import UndirectedGraph, build_laplacian
 from torch_geometric_product.wavelets.multiresolution.fit import fit_multiresolution
 from torch_geometric_product.wavelets.paper import fit_paper
@@ -50,14 +50,17 @@ class WaveletConfig:
         self.entries_per_node = entries_per_node
         if entries_per_node is not None:
             self.entries_per_node = validate_integer(
-                entries_per_node, "entries_per_node", _MIN_ENTRIES_PER_NODE, 2**20
+                entries_per_node,
+                "entries_per_node",
+                _MIN_ENTRIES_PER_NODE,
+                maximum=2**20,
             )
         self.dtype = validate_choice(dtype, "dtype", (torch.float32, torch.float64))
         for name in options.keys() - _MMF_OPTIONS:
             raise TypeError(
                 f"{name} is not an option of fit_mmf: {', '.join(_MMF_OPTIONS)}"
             )
-        seed = validate_integer(options.get("seed", 0), "seed", 0, 2**63 - 1)
+        seed = validate_integer(options.get("seed", 0), "seed", maximum=2**63 - 1)
         self.options = {**options, "seed": seed}
         for name, minimum in ("k", 2), ("core_size", 1), ("drop", 1):
             if options.get(name) is not None:
@@ -115,8 +118,8 @@ def build_identity(num_nodes: int, dtype: np.dtype) -> Wavelets:
 
 
 def validate_node_count(num_nodes: int) -> None:
-    if num_nodes > MAX_MMF_ROWS:
+    if num_nodes > MAX_ROWS:
         raise ValueError(
-            f"the graph has {num_nodes:,} nodes, above the limit of {MAX_MMF_ROWS:,} "
+            f"the graph has {num_nodes:,} nodes, above the limit of {MAX_ROWS:,} "
             "for wavelets; split it, or use WaveletBasis.from_product on a product"
         )

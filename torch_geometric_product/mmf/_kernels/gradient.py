@@ -75,10 +75,13 @@ def compute_error(
 
     Writes their entries of H, and adds to ``gradient`` unless it is empty.
     """
-    x, y, support = workspace.signals[0], workspace.signals[1], workspace.support
+    x = workspace.signals[0]
+    y = workspace.signals[1]
+    support = workspace.support
     error = broadcast(0.0)
     for g in groups:
-        group, in_core = problem.groups[g], g * LANES < len(problem.core_index)
+        group = problem.groups[g]
+        in_core = g * LANES < len(problem.core_index)
         depth, support_size = _trace_dependencies(
             problem.tuples, problem.core_index if in_core else group, workspace
         )
@@ -118,7 +121,8 @@ def _trace_dependencies(
     depth = support_size = 0
     for node in nodes:
         if node >= 0:
-            workspace.mark[node], workspace.support[support_size] = True, node
+            workspace.mark[node] = True
+            workspace.support[support_size] = node
             support_size += 1
     for rotation_id in range(len(tuples) - 1, -1, -1):
         touched = False
@@ -129,7 +133,8 @@ def _trace_dependencies(
             depth += 1
             for node in tuples[rotation_id]:
                 if not workspace.mark[node]:
-                    workspace.mark[node], workspace.support[support_size] = True, node
+                    workspace.mark[node] = True
+                    workspace.support[support_size] = node
                     support_size += 1
     return depth, support_size
 
@@ -164,14 +169,19 @@ def _multiply_matrix(
     problem: Problem, workspace: GradientWorkspace, support_size: int
 ) -> int:
     """Compute y = Ax, add the neighbors to the support, and return its new size."""
-    x, y, image_size = workspace.signals[0], workspace.signals[1], support_size
+    x = workspace.signals[0]
+    y = workspace.signals[1]
+    image_size = support_size
     for node in workspace.support[:support_size]:
         row = load_row(x, node)
         for p in range(problem.matrix.row_ptr[node], problem.matrix.row_ptr[node + 1]):
             other = problem.matrix.col[p]
-            store_row(y, other, load_row(y, other) + broadcast(problem.matrix.value[p]) * row)
+            store_row(
+                y, other, load_row(y, other) + broadcast(problem.matrix.value[p]) * row
+            )
             if not workspace.mark[other]:
-                workspace.mark[other], workspace.support[image_size] = True, other
+                workspace.mark[other] = True
+                workspace.support[image_size] = other
                 image_size += 1
     return image_size
 
@@ -197,7 +207,8 @@ def _project_on_mothers(
     problem: Problem, workspace: GradientWorkspace, g: int, support_size: int
 ) -> None:
     """Replace each mother wavelet x with z = (xᵀy) x."""
-    x, y = workspace.signals[0], workspace.signals[1]
+    x = workspace.signals[0]
+    y = workspace.signals[1]
     product = broadcast(0.0)
     for node in workspace.support[:support_size]:
         product += load_row(x, node) * load_row(y, node)
@@ -219,7 +230,9 @@ def _project_on_core(
     support_size: int,
 ) -> None:
     """Replace each father wavelet x with z, the projection of y on all fathers."""
-    x, y, size = workspace.signals[0], workspace.signals[1], len(problem.core_index)
+    x = workspace.signals[0]
+    y = workspace.signals[1]
+    size = len(problem.core_index)
     for node in workspace.support[:support_size]:
         store_row(x, node, load_row(y, node))
     for step in range(depth - 1, -1, -1):
@@ -245,12 +258,15 @@ def _accumulate_gradient(
     k = tuples.shape[1]
     for step in range(len(dependencies) - 1, -1, -1):
         rotation_id = dependencies[step]
-        nodes, angle = tuples[rotation_id], rotation_id * (k * (k - 1) // 2)
+        nodes = tuples[rotation_id]
+        angle = rotation_id * (k * (k - 1) // 2)
         _rotate_tuple(z, nodes, rotations[rotation_id])
         _rotate_tuple(r, nodes, rotations[rotation_id])
         for a in range(k):
-            z_a, r_a = load_row(z, nodes[a]), load_row(r, nodes[a])
+            z_a = load_row(z, nodes[a])
+            r_a = load_row(r, nodes[a])
             for b in range(a):
-                z_b, r_b = load_row(z, nodes[b]), load_row(r, nodes[b])
+                z_b = load_row(z, nodes[b])
+                r_b = load_row(r, nodes[b])
                 gradient[angle] += 4 * simd.reduce_sum(r_a * z_b - z_a * r_b)
                 angle += 1

@@ -36,18 +36,16 @@ def solve_system(system: ndarray, right: ndarray, size: int, columns: int) -> No
 
 @fast_helper
 def run_inverse_iteration(
-    block: ndarray,
-    gram: ndarray,
-    vector: ndarray,
-    size: int,
-    shift: float,
-    scratch: ndarray,
+    blocks: ndarray, vector: ndarray, size: int, shift: float
 ) -> tuple[float, float]:
     """Lower ‖(A − λ)v‖² by a step of inverse iteration on v, then by the best λ.
 
-    ``block`` and ``gram`` are blocks of A and A², and ``vector`` is v as a column.
-    Returns the new cost and λ.
+    ``blocks`` is that of ``SearchWorkspace``, and ``vector`` is v as a column. Returns
+    the new cost and λ.
     """
+    block = blocks[0]
+    gram = blocks[1]
+    scratch = blocks[3]
     ridge = 1e-100
     for a in range(size):
         ridge += 1e-14 * (gram[a, a] + shift * shift)
@@ -74,17 +72,34 @@ def run_inverse_iteration(
 
 
 @fast_helper
+def minimize_cost(
+    blocks: ndarray, vector: ndarray, size: int, start: int, shift: float, steps: int
+) -> float:
+    """Run inverse iteration from the unit vector ``start``, and return the cost."""
+    for a in range(size):
+        vector[a, 0] = a == start
+    cost = 0.0
+    for _ in range(steps):
+        cost, shift = run_inverse_iteration(blocks, vector, size, shift)
+    return cost
+
+
+@fast_helper
 def apply_givens(blocks: ndarray, a: int, b: int, cos: float, sin: float) -> None:
     """Apply one plane rotation to the stack of A's block, A²'s block and Q."""
     size = blocks.shape[1]
     for m in range(3):
         for c in range(size):
-            x, y = blocks[m, a, c], blocks[m, b, c]
-            blocks[m, a, c], blocks[m, b, c] = cos * x + sin * y, cos * y - sin * x
+            x = blocks[m, a, c]
+            y = blocks[m, b, c]
+            blocks[m, a, c] = cos * x + sin * y
+            blocks[m, b, c] = cos * y - sin * x
     for m in range(2):
         for c in range(size):
-            x, y = blocks[m, c, a], blocks[m, c, b]
-            blocks[m, c, a], blocks[m, c, b] = cos * x + sin * y, cos * y - sin * x
+            x = blocks[m, c, a]
+            y = blocks[m, c, b]
+            blocks[m, c, a] = cos * x + sin * y
+            blocks[m, c, b] = cos * y - sin * x
 
 
 @fast_helper
@@ -116,7 +131,8 @@ def fit_rotations(
     The other rows diagonalize the rest of the tuple's block. ``moments``, of shape
     ``[T, k, 2]``, receives the diagonals of A and A² after the rotation.
     """
-    k, blocks = tuples.shape[1], workspace.blocks
+    k = tuples.shape[1]
+    blocks = workspace.blocks
     for t in range(len(tuples)):
         gather_blocks(active, workspace, tuples[t])
         for a in range(k):
@@ -125,9 +141,7 @@ def fit_rotations(
         for size in range(k, k - drop - 1, -1):
             diagonalize_block(blocks, size)
             if size > k - drop:
-                _find_cheapest_vector(
-                    blocks[0], blocks[1], size, workspace.vector, blocks[3]
-                )
+                _find_cheapest_vector(blocks, size, workspace.vector)
                 _eliminate_last(blocks, size, workspace.vector)
         for a in range(k):
             for m in range(2):
@@ -137,22 +151,16 @@ def fit_rotations(
 
 
 @fast_helper
-def _find_cheapest_vector(
-    block: ndarray, gram: ndarray, size: int, vector: ndarray, scratch: ndarray
-) -> None:
+def _find_cheapest_vector(blocks: ndarray, size: int, vector: ndarray) -> None:
     """Minimize ‖(A − λ)v‖² from each eigenpair of the block, then refine the best."""
-    best, lowest = 0, math.inf
-    for attempt in range(size + 1):
-        start = attempt if attempt < size else best
-        for a in range(size):
-            vector[a, 0] = a == start
-        cost, shift = 0.0, block[start, start]
-        for _ in range(2 if attempt < size else 6):
-            cost, shift = run_inverse_iteration(
-                block, gram, vector, size, shift, scratch
-            )
+    best = np.int64(0)
+    lowest = math.inf
+    for a in range(size):
+        cost = minimize_cost(blocks, vector, size, a, blocks[0, a, a], np.int64(2))
         if cost < lowest:
-            best, lowest = start, cost
+            best = a
+            lowest = cost
+    minimize_cost(blocks, vector, size, best, blocks[0, best, best], np.int64(6))
 
 
 @fast_helper
@@ -163,7 +171,8 @@ def _eliminate_last(blocks: ndarray, size: int, vector: ndarray) -> None:
     for a in range(last):
         new_length = math.sqrt(length * length + vector[a, 0] * vector[a, 0])
         if new_length > 1e-100:
-            cos, sin = length / new_length, vector[a, 0] / new_length
+            cos = length / new_length
+            sin = vector[a, 0] / new_length
             apply_givens(blocks, last, a, cos, sin)
             length = new_length
     for a in range(last):

@@ -13,6 +13,7 @@ from numpy import ndarray
 from torch_geometric_product._jit.compile import fast_helper, fast_kernel
 from torch_geometric_product.mmf._kernels.linalg import (
     fit_rotations,
+    minimize_cost,
     rotate_rows,
     run_inverse_iteration,
 )
@@ -22,6 +23,7 @@ from torch_geometric_product.mmf._kernels.workspace import (
     ActiveArrays,
     SearchWorkspace,
     clear_slots,
+    gather_blocks,
     gather_rows,
 )
 
@@ -52,7 +54,8 @@ def fill_stage(
     A pivot's score is recomputed when it reaches the top of the heap. The call returns
     after ``searches`` searches, and can be resumed.
     """
-    k, (heap, score, visits) = tuples.shape[1], queue
+    k = tuples.shape[1]
+    heap, score, visits = queue
     while found < len(tuples) and searches > 0:
         pivot = heap[0]
         if active.node_status[pivot] == SELECTED:
@@ -77,14 +80,16 @@ def fill_stage(
 @fast_helper
 def _sift_down(heap: ndarray, score: ndarray) -> None:
     """Restore the heap order after the score at the top has changed."""
-    pivot, position = heap[0], 0
+    pivot = heap[0]
+    position = 0
     while 2 * position + 1 < len(heap):
         child = 2 * position + 1
         if child + 1 < len(heap) and score[heap[child + 1]] < score[heap[child]]:
             child += 1
         if score[heap[child]] >= score[pivot]:
             break
-        heap[position], position = heap[child], child
+        heap[position] = heap[child]
+        position = child
     heap[position] = pivot
 
 
@@ -117,15 +122,19 @@ def grow_tuple(
     tuple, which the rotation removes at no cost.
     """
     members = workspace.members[0]
-    block, gram, vector = workspace.blocks[0], workspace.blocks[1], workspace.vector
-    mean, square = active.diagonals[pivot, 0], active.diagonals[pivot, 1]
-    radius = math.sqrt(max(square - mean * mean, 0.0))
+    vector = workspace.vector
+    mean, radius = _get_moments(active, pivot)
     for a in range(k):
         members[a] = -1
-    used, lowest = np.int64(1), math.inf
+    used = np.int64(1)
+    lowest = math.inf
     for side in range(-1, 2):
-        shift, cost = mean + side * radius, radius * radius * (1 + side * side)
-        node, size, coupling, vector[0, 0] = pivot, np.int64(0), 0.0, 1.0
+        shift = mean + side * radius
+        cost = radius * radius * (1 + side * side)
+        node = pivot
+        size = np.int64(0)
+        coupling = 0.0
+        vector[0, 0] = 1.0
         while node >= 0:
             if size < k - 1 and members[size] != node:
                 used = gather_rows(active, workspace, size, node, used)
@@ -134,7 +143,7 @@ def grow_tuple(
             size += 1
             if size > 1:
                 cost, shift = run_inverse_iteration(
-                    block, gram, vector, size, shift, workspace.blocks[3]
+                    workspace.blocks, vector, size, shift
                 )
             if size == k:
                 break
@@ -150,11 +159,20 @@ def grow_tuple(
 
 
 @fast_helper
+def _get_moments(active: ActiveArrays, node: int) -> tuple[float, float]:
+    """Return the diagonal entry of a row of A, and the norm of its other entries."""
+    mean = active.diagonals[node, 0]
+    return mean, math.sqrt(max(active.diagonals[node, 1] - mean * mean, 0.0))
+
+
+@fast_helper
 def _extend_blocks(
     active: ActiveArrays, workspace: SearchWorkspace, size: int, node: int
 ) -> float:
     """Add ``node`` to the members' blocks, and return its squared coupling to them."""
-    blocks, slot, coupling = workspace.blocks, workspace.slot[node], 0.0
+    blocks = workspace.blocks
+    slot = workspace.slot[node]
+    coupling = 0.0
     for a in range(size):
         blocks[0, a, size] = blocks[0, size, a] = workspace.a_rows[a, slot]
         blocks[1, a, size] = blocks[1, size, a] = workspace.a2_rows[a, slot]
@@ -180,8 +198,10 @@ def _find_partner(
     partners of j, the gain includes a small multiple of j's off-diagonal norm, so that
     a decoupled pivot shares its rotation with strongly coupled coordinates.
     """
-    diagonal, square = workspace.scores[0], workspace.scores[1]
-    overlap, gain = workspace.scores[2], workspace.scores[3]
+    diagonal = workspace.scores[0]
+    square = workspace.scores[1]
+    overlap = workspace.scores[2]
+    gain = workspace.scores[3]
     lookahead_weight = coupling_weight / 10 if has_capacity else 0.0
     for s in range(used):
         overlap[s] = 0.0
@@ -200,10 +220,12 @@ def _find_partner(
         gain[s] = gain[s] + saving if square[s] < EXCLUDED_NORM else -1.0
     for a in range(size):
         gain[workspace.slot[workspace.members[0, a]]] = -1.0
-    best, highest = 0, -0.5
+    best = 0
+    highest = -0.5
     for s in range(1, used):
         if gain[s] > highest:
-            best, highest = s, gain[s]
+            best = s
+            highest = gain[s]
     if best == 0:
         return -1
     gap = (square[best] + shift * (shift - 2 * diagonal[best]) - cost) / 2
@@ -234,30 +256,25 @@ def propose_tuples(
 def compute_partner_costs(
     active: ActiveArrays,
     workspace: SearchWorkspace,
-    members: ndarray,
+    nodes: ndarray,
     candidates: ndarray,
     costs: ndarray,
 ) -> None:
-    """Write the least cost of an elimination on ``members`` plus each candidate."""
-    size, pivot, blocks = len(members) + 1, members[0], workspace.blocks
-    mean, square = active.diagonals[pivot, 0], active.diagonals[pivot, 1]
-    radius = math.sqrt(max(square - mean * mean, 0.0))
+    """Write the least cost of an elimination on ``nodes``, with each candidate last."""
+    mean, radius = _get_moments(active, nodes[0])
     for c in range(len(candidates)):
-        for a in range(size):
-            i = members[a] if a < size - 1 else candidates[c]
-            for b in range(size):
-                j = members[b] if b < size - 1 else candidates[c]
-                blocks[0, a, b] = active.dense[0, i, j]
-                blocks[1, a, b] = active.dense[1, i, j]
+        nodes[-1] = candidates[c]
+        gather_blocks(active, workspace, nodes)
         costs[c] = math.inf
         for side in range(-1, 2):
-            for a in range(size):
-                workspace.vector[a, 0] = a == 0
-            cost, shift = 0.0, mean + side * radius
-            for _ in range(2):
-                cost, shift = run_inverse_iteration(
-                    blocks[0], blocks[1], workspace.vector, size, shift, blocks[3]
-                )
+            cost = minimize_cost(
+                workspace.blocks,
+                workspace.vector,
+                len(nodes),
+                np.int64(0),
+                mean + side * radius,
+                np.int64(2),
+            )
             costs[c] = min(costs[c], cost)
 
 
@@ -277,9 +294,10 @@ def select_sequentially(
     for rotation_id in range(len(tuples)):
         step = slice(rotation_id, rotation_id + 1)
         _sort_pivots(heap, score)
-        zero, unlimited = np.int64(0), np.int64(2**62)  # literals would compile again
+        found = np.int64(0)  # a literal would compile fill_stage again
+        searches = np.int64(2**62)
         fill_stage(
-            active, workspace, queue, coupling_weight, tuples[step], zero, unlimited
+            active, workspace, queue, coupling_weight, tuples[step], found, searches
         )
         for node in range(len(score)):
             score[node] *= 1 - math.copysign(SCORE_DECAY, score[node])
@@ -305,7 +323,9 @@ def eliminate_tuple(
     An eliminated coordinate keeps its position, with a zero row and status SELECTED.
     """
     fit_rotations(active, workspace, tuples, drop, rotation, moments)
-    matrix, square, n = active.dense[0], active.dense[1], len(active.node_status)
+    matrix = active.dense[0]
+    square = active.dense[1]
+    n = len(active.node_status)
     for power in (matrix, square):
         rotate_rows(power, tuples, rotation, workspace.scratch)
         rotate_rows(power.T, tuples, rotation, workspace.scratch)
@@ -328,7 +348,8 @@ def eliminate_tuple(
 def _sort_pivots(order: ndarray, score: ndarray) -> None:
     """Sort by insertion, since the order changes little between rotations."""
     for end in range(1, len(order)):
-        node, position = order[end], end
+        node = order[end]
+        position = end
         while position > 0 and score[order[position - 1]] > score[node]:
             order[position] = order[position - 1]
             position -= 1

@@ -13,7 +13,8 @@ EXCLUDED_NORM = 1e100  # the squared norm of a coordinate that cannot be a partn
 _SCAN_BUDGET = 16_384  # entries read for one row of A²
 # Of those, the entries from rows above _LONG_ROW_SIZE. Every neighbor of a hub reads
 # its row, so a larger budget would make the search quadratic up to that many nodes.
-_LONG_ROW_BUDGET, _LONG_ROW_SIZE = 512, 2048
+_LONG_ROW_BUDGET = 512
+_LONG_ROW_SIZE = 2048
 
 
 class ActiveArrays(NamedTuple):
@@ -74,7 +75,8 @@ def gather_rows(
             a_rows[j + 1] = active.dense[0, node, j]
             a2_rows[j + 1] = active.dense[1, node, j]
         for s in range(previous, used):
-            workspace.node[s], workspace.slot[s - 1] = s - 1, s
+            workspace.node[s] = s - 1
+            workspace.slot[s - 1] = s
     for s in range(previous, used):
         j = workspace.node[s]
         penalty = EXCLUDED_NORM * active.node_status[j]
@@ -108,10 +110,12 @@ def _gather_sparse(
     degree = max(row_ptr[node + 1] - row_ptr[node], 1)
     limits = max(_SCAN_BUDGET // degree, 4), max(_LONG_ROW_BUDGET // degree, 4)
     for p in range(row_ptr[node], row_ptr[node + 1]):
-        neighbor, weight = col[p], value[p]
+        neighbor = col[p]
+        weight = value[p]
         slot, used = _assign_slot(workspace.slot, workspace.node, neighbor, used)
         a_rows[slot] = weight
-        start, stop = row_ptr[neighbor], row_ptr[neighbor + 1]
+        start = row_ptr[neighbor]
+        stop = row_ptr[neighbor + 1]
         scan_limit = limits[1] if stop - start > _LONG_ROW_SIZE else limits[0]
         if stop - start > scan_limit:  # the window depends on the pivot only
             start += workspace.node[1] * 40503 % (stop - start - scan_limit + 1)
@@ -129,7 +133,8 @@ def _assign_slot(
     """Return the slot of ``node`` and the slot count, with no unpredictable branch."""
     new = slots[node] == 0
     slot = np.uint32(slots[node] + new * used)
-    slots[node], nodes[slot] = slot, node
+    slots[node] = slot
+    nodes[slot] = node
     return slot, used + new
 
 
@@ -138,7 +143,8 @@ def gather_blocks(
     active: ActiveArrays, workspace: SearchWorkspace, nodes: ndarray
 ) -> None:
     """Write the exact blocks of A and A² on ``nodes`` to ``workspace.blocks``."""
-    k, blocks = len(nodes), workspace.blocks
+    k = len(nodes)
+    blocks = workspace.blocks
     if len(active.matrix.row_ptr) == 0:
         for m in range(2):
             for a in range(k):

@@ -6,8 +6,6 @@ constraint rotation for each mother moves its entry of the Laplacian's null vect
 coarse coordinate, its target, which gives the mother an exact vanishing moment.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy import ndarray
 
@@ -19,30 +17,30 @@ MAX_CORE_SIZE = 512  # of each component
 _CORE_FRACTION = 0.25  # of the entries, at most
 _STAGES_PER_LEVEL = 64
 _QUOTA_DECAY = 0.66  # the ratio between the rotation counts of consecutive levels
-_PRUNE_TOLERANCE, _PRUNE_DECAY = 1.5e-3, 0.8  # of |Hᵢⱼ| / √(Hᵢᵢ Hⱼⱼ); for each level
+_PRUNE_TOLERANCE = 1.5e-3  # of |Hᵢⱼ| / √(Hᵢᵢ Hⱼⱼ)
+_PRUNE_DECAY = 0.8  # of the tolerance, at each of the first levels
 _CHAIN_LENGTH = 40  # more constraints on one target are reduced as a tree
-
-
-class Selection(NamedTuple):
-    givens: GivensSequence
-    is_mother: ndarray  # false in the core
-    frequency: ndarray  # of the mothers, estimated from the pruned matrices
 
 
 class _ActiveBlock:
     """The pruned block of Wᵀ L W on the coordinates that are not yet eliminated."""
 
     def __init__(
-        self, matrix: CSR, diagonal: ndarray, null: ndarray, rotation_capacity: int
+        self, matrix: CSR, *, diagonal: ndarray, null: ndarray, rotation_capacity: int
     ) -> None:
-        self.matrix, self.diagonal, self.null = matrix, diagonal.copy(), null.copy()
+        self.matrix = matrix
+        self.diagonal = diagonal.copy()
+        self.null = null.copy()
         self.nodes = np.arange(len(null))
-        self.givens, self.rotation_count = GivensSequence.allocate(rotation_capacity), 0
+        self.givens = GivensSequence.allocate(rotation_capacity)
+        self.rotation_count = 0
 
     def decouple(self, quota: int, tolerance: float) -> int:
         """Apply up to ``quota`` Jacobi rotations, and return their count."""
-        size, first = len(self.nodes), self.rotation_count
-        capacity, stage_limit = self.matrix.row_ptr[-1] + 16 * size, _STAGES_PER_LEVEL
+        size = len(self.nodes)
+        first = self.rotation_count
+        capacity = self.matrix.row_ptr[-1] + 16 * size
+        stage_limit = _STAGES_PER_LEVEL
         while stage_limit:
             capacity *= 4
             self.matrix = _copy_matrix(self.matrix, capacity)
@@ -65,7 +63,8 @@ class _ActiveBlock:
 
         Each component keeps ``coarse_count`` rows, which are their own targets.
         """
-        size, magnitude = len(self.nodes), np.abs(self.null)
+        size = len(self.nodes)
+        magnitude = np.abs(self.null)
         first = component.searchsorted(component)
         priority = self.diagonal.copy()
         priority[np.lexsort((-magnitude, component))[first]] = -np.inf
@@ -83,34 +82,42 @@ class _ActiveBlock:
         )
         added = slice(self.rotation_count, self.rotation_count + len(mothers))
         self.givens.pairs[added] = self.nodes[_order_constraints(mothers, targets)]
-        self.givens.is_constraint[added], self.rotation_count = True, added.stop
+        self.givens.is_constraint[added] = True
+        self.rotation_count = added.stop
         target = np.arange(size)
         target[mothers] = targets
         return target
 
     def coarsen(self, target: ndarray, is_kept: ndarray) -> None:
         """Aggregate each coordinate into its target, and keep only ``is_kept``."""
-        size, kept = len(target), is_kept.nonzero()[0]
+        size = len(target)
+        kept = is_kept.nonzero()[0]
         norm = np.copysign(np.bincount(target, self.null**2, size) ** 0.5, self.null)
         divisor = norm[target]
         weight = np.divide(self.null, divisor, out=1.0 * is_kept, where=divisor != 0)
         new_index = np.full(size, size)
         new_index[kept] = np.arange(len(kept))
         self.matrix, self.diagonal = aggregate_matrix(
-            self.matrix, new_index[target], weight, len(kept)
+            self.matrix, target=new_index[target], weight=weight, size=len(kept)
         )
-        self.null, self.nodes = norm[kept], self.nodes[kept]
+        self.null = norm[kept]
+        self.nodes = self.nodes[kept]
 
 
 def select_rotations(
     matrix: CSR,
+    *,
     diagonal: ndarray,
     null: ndarray,
     component: ndarray,
     entries_per_node: int,
-) -> Selection:
-    """Select rotations for a Laplacian whose nodes are sorted by ``component``."""
-    n, size = len(null), np.bincount(component)
+) -> tuple[GivensSequence, ndarray, ndarray]:
+    """Select rotations for a Laplacian whose nodes are sorted by ``component``.
+
+    Also returns the mask of the mothers, and their frequencies in the pruned matrices.
+    """
+    n = len(null)
+    size = np.bincount(component)
     depth = np.zeros(len(size), int)
     core_limit = np.minimum(
         np.sqrt(_CORE_FRACTION * entries_per_node * size), MAX_CORE_SIZE
@@ -120,9 +127,13 @@ def select_rotations(
     core_size = -(size // -(2**depth))
     # A rotation has 4 entries. Each mother needs a constraint, and the core is dense.
     unused = entries_per_node * size - core_size**2 - 4 * (size - core_size)
-    budget, level_count = int(unused[is_large].sum()) // 4, int(depth.max())
-    block = _ActiveBlock(matrix, diagonal, null, n + budget)
-    is_mother, frequency = np.zeros(n, bool), diagonal.copy()
+    budget = int(unused[is_large].sum()) // 4
+    level_count = int(depth.max())
+    block = _ActiveBlock(
+        matrix, diagonal=diagonal, null=null, rotation_capacity=n + budget
+    )
+    is_mother = np.zeros(n, bool)
+    frequency = diagonal.copy()
     if level_count and not is_large.all():
         block.coarsen(block.nodes, is_large[component])
     for level in range(1, level_count + 1):
@@ -132,25 +143,25 @@ def select_rotations(
         label = component[block.nodes]
         target = block.constrain(label, -(size // -(2**level))[label])
         is_coarse = target == np.arange(len(target))
-        is_mother[block.nodes], frequency[block.nodes] = ~is_coarse, block.diagonal
+        is_mother[block.nodes] = ~is_coarse
+        frequency[block.nodes] = block.diagonal
         if level < level_count:
             block.coarsen(target, is_coarse & (depth[label] > level))
     givens = GivensSequence(*(array[: block.rotation_count] for array in block.givens))
-    return Selection(givens, is_mother, np.maximum(frequency, 0))
+    return givens, is_mother, np.maximum(frequency, 0)
 
 
 def aggregate_matrix(
-    matrix: CSR, target: ndarray, weight: ndarray, size: int
+    matrix: CSR, *, target: ndarray, weight: ndarray, size: int
 ) -> tuple[CSR, ndarray]:
     """Return Pᵀ ``matrix`` P and its diagonal, where P[i, target[i]] = weight[i].
 
     P has ``size`` columns, so the rows whose ``target`` is larger are dropped.
     """
-    out, diagonal = kernels.coarsening.allocate_matrix(size, matrix.row_ptr[-1]), np.empty(size)
-    order, row = (
-        target.argsort(kind="stable"),
-        kernels.coarsening.Accumulator.allocate(size),
-    )
+    out = kernels.coarsening.allocate_matrix(size, matrix.row_ptr[-1])
+    diagonal = np.empty(size)
+    order = target.argsort(kind="stable")
+    row = kernels.coarsening.Accumulator.allocate(size)
     kernels.coarsening.aggregate_matrix(
         matrix, target, weight, order, row, out, diagonal
     )
@@ -175,7 +186,8 @@ def _order_constraints(mothers: ndarray, targets: ndarray) -> ndarray:
     as a tree. ``mothers`` is sorted by decreasing entry, so the smaller entry moves.
     """
     order = targets.argsort(kind="stable")
-    pairs, rounds = np.array([mothers, targets]).T[order], []
+    pairs = np.array([mothers, targets]).T[order]
+    rounds = []
     while (count := np.bincount(pairs[:, 1])).max() > _CHAIN_LENGTH:
         mothers, targets = pairs.T
         rank = np.arange(len(pairs)) - targets.searchsorted(targets)

@@ -251,7 +251,7 @@ def _list_core_entries(cores: list[_Cores]) -> tuple[ndarray, ndarray]:
     """Return the index ``[2, nnz]`` and the float32 values of all eigenvectors."""
     rows = [nodes.repeat(nodes.shape[1], axis=1) for nodes, _ in cores]
     columns = [nodes.repeat(nodes.shape[1], axis=0) for nodes, _ in cores]
-    index = np.concatenate(rows + columns, axis=None, dtype=np.int32).reshape(2, -1)
+    index = np.concatenate(rows + columns, axis=None).astype(np.uint32).reshape(2, -1)
     values = [eigenvectors for _, eigenvectors in cores]
     return index, np.concatenate(values, axis=None, dtype=np.float32)
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from torch_geometric_product._jit.compile import fast_helper, fast_kernel
 from torch_geometric_product._array_graph.csr import CSR
+from torch_geometric_product._jit.compile import fast_helper, fast_kernel
+from torch_geometric_product.wavelets.multiresolution._kernels.givens import rotate_pair
 from torch_geometric_product.wavelets.multiresolution.givens import (
     FREQUENCY_SHIFT,
     GivensSequence,
@@ -18,7 +19,8 @@ _MIN_COUPLING = 1e-5  # Hᵢⱼ² / (Hᵢᵢ Hⱼⱼ) of a pair that is worth a 
 _STAGE_FRACTION = 0.25  # the most rotations of a stage, for each active coordinate
 _MIN_STAGE_FRACTION = 0.002  # after a stage with fewer rotations, the level ends
 _ROW_ENTRIES = 400  # above this mean, the pruning tolerance grows
-_BUCKET_COUNT, _BUCKETS_PER_OCTAVE = 1024, 32  # of approximate sorting, from 2⁻²⁰
+_BUCKET_COUNT = 1024  # of approximate sorting, from 2⁻²⁰
+_BUCKETS_PER_OCTAVE = 32
 
 
 def allocate_matrix(num_rows: int, capacity: int) -> CSR:
@@ -90,16 +92,22 @@ def traverse_components(
     for root in range(len(order)):
         if component[root] >= 0:
             continue
-        order[tail], component[root], sign[root] = root, count, 1.0
+        order[tail] = root
+        component[root] = count
+        sign[root] = 1.0
         tail += 1
         while head < tail:
             i = order[head]
             head += 1
             for p in range(matrix.row_ptr[i], matrix.row_ptr[i + 1]):
                 j = matrix.col[p]
-                expected = -sign[i] if matrix.value[p] > 0 else sign[i]
+                expected = sign[i]
+                if matrix.value[p] > 0:
+                    expected = -expected
                 if component[j] < 0:
-                    order[tail], component[j], sign[j] = j, count, expected
+                    order[tail] = j
+                    component[j] = count
+                    sign[j] = expected
                     tail += 1
                 elif j != i and sign[j] != expected:
                     is_balanced[count] = False
@@ -132,11 +140,15 @@ def aggregate_matrix(
                 if j < len(diagonal):
                     row.values[j] += weight[source] * matrix.value[p] * weight[column]
                     row.columns[count] = j
-                    count, row.is_used[j] = count + (not row.is_used[j]), True
+                    count += not row.is_used[j]
+                    row.is_used[j] = True
         diagonal[i] = row.values[i]
         for column in row.columns[:count]:
-            out.col[nnz], out.value[nnz] = column, row.values[column]
-            nnz, row.values[column], row.is_used[column] = nnz + 1, 0.0, False
+            out.col[nnz] = column
+            out.value[nnz] = row.values[column]
+            nnz += 1
+            row.values[column] = 0.0
+            row.is_used[column] = False
         out.row_ptr[i + 1] = nnz
 
 
@@ -158,8 +170,10 @@ def apply_stages(
     Writes them to ``givens[offset:end]``, on the coordinates ``nodes``. Returns the new
     ``offset`` and ``stage_limit``, which is 0 unless ``workspace`` was too small.
     """
-    n, out = len(nodes), workspace.out
-    shifted, cutoff = workspace.shifted, workspace.cutoff
+    n = len(nodes)
+    out = workspace.out
+    shifted = workspace.shifted
+    cutoff = workspace.cutoff
     while offset < end and stage_limit > 0:
         fill = max(matrix.row_ptr[n] / (_ROW_ENTRIES * n), 1.0)
         for i in range(n):
@@ -175,19 +189,22 @@ def apply_stages(
         if nnz < 0:
             return offset, stage_limit
         for p in range(nnz):
-            matrix.col[p], matrix.value[p] = out.col[p], out.value[p]
+            matrix.col[p] = out.col[p]
+            matrix.value[p] = out.value[p]
         for i in range(n):
             matrix.row_ptr[i + 1] = out.row_ptr[i + 1]
             diagonal[i] = workspace.out_diagonal[i]
             j = workspace.partner[i]
             if j > i:
-                cos, sin = workspace.cosine[j], workspace.sine[j]
-                a, b = null[i], null[j]
-                null[i], null[j] = cos * a - sin * b, sin * a + cos * b
-                givens.pairs[offset, 0], givens.pairs[offset, 1] = nodes[i], nodes[j]
-                givens.cosine[offset], givens.sine[offset] = cos, sin
+                givens.pairs[offset, 0] = nodes[i]
+                givens.pairs[offset, 1] = nodes[j]
+                givens.cosine[offset] = cos = workspace.cosine[j]
+                givens.sine[offset] = sin = workspace.sine[j]
+                rotate_pair(null, i, j, cos, sin)
                 offset += 1
-        stage_limit = stage_limit - 1 if count > _MIN_STAGE_FRACTION * n else 0
+        if count <= _MIN_STAGE_FRACTION * n:
+            break
+        stage_limit -= 1
     return offset, 0
 
 
@@ -204,7 +221,8 @@ def _sort_descending(values: ndarray, workspace: StageWorkspace) -> None:
         offsets[buckets[p]] += 1
     total = 0
     for bucket in range(_BUCKET_COUNT):
-        offsets[bucket], total = total, total + offsets[bucket]
+        total += offsets[bucket]
+        offsets[bucket] = total - offsets[bucket]
     for p in range(len(values)):
         workspace.order[offsets[buckets[p]]] = p
         offsets[buckets[p]] += 1
@@ -222,18 +240,24 @@ def _score_pairs(
     count = 0
     for i in range(len(diagonal)):
         for p in range(np.uint64(matrix.row_ptr[i]), np.uint64(matrix.row_ptr[i + 1])):
-            j, entry = matrix.col[p], matrix.value[p]
-            a, b = diagonal[i], diagonal[j]
+            j = matrix.col[p]
+            entry = matrix.value[p]
+            a = diagonal[i]
+            b = diagonal[j]
             if (j > i) & (entry * entry > _MIN_COUPLING * a * b):
-                mean, gap, gain = (a + b) / 2, (a - b) / 2, 0.0
+                mean = (a + b) / 2
+                gap = (a - b) / 2
                 radius = math.sqrt(gap * gap + entry * entry)
+                gain = 0.0
                 for x, sign in (a, 1), (b, 1), (mean + radius, -1), (mean - radius, -1):
                     cost = x / threshold if x < threshold else 2 - threshold / x
                     gain += sign * cost
                 # Without a pseudorandom 3%, ties on a grid all go in one direction.
                 gain *= 1 + 0.03 / 64 * ((i * 40503 + int(j) * 9973) & 63)
-                workspace.pairs[count, 0], workspace.pairs[count, 1] = i, j
-                workspace.entry[count], workspace.gain[count] = entry, gain
+                workspace.pairs[count, 0] = i
+                workspace.pairs[count, 1] = j
+                workspace.entry[count] = entry
+                workspace.gain[count] = gain
                 count += gain > _MIN_COUPLING / 10
     return count
 
@@ -243,20 +267,29 @@ def _match_pairs(
     diagonal: ndarray, pair_count: int, limit: int, workspace: StageWorkspace
 ) -> int:
     """Greedily select up to ``limit`` disjoint Jacobi rotations; return their count."""
-    partner, cosine, sine = workspace.partner, workspace.cosine, workspace.sine
+    partner = workspace.partner
+    cosine = workspace.cosine
+    sine = workspace.sine
     for i in range(len(diagonal)):
-        partner[i], cosine[i], sine[i] = i, 1.0, 0.0
+        partner[i] = i
+        cosine[i] = 1.0
+        sine[i] = 0.0
     count = 0
     for c in workspace.order[:pair_count]:
-        a, b = workspace.pairs[c, 0], workspace.pairs[c, 1]
         if count == limit:
             break
+        a = workspace.pairs[c, 0]
+        b = workspace.pairs[c, 1]
         if partner[a] == a and partner[b] == b:
-            entry, gap = workspace.entry[c], (diagonal[b] - diagonal[a]) / 2
+            entry = workspace.entry[c]
+            gap = (diagonal[b] - diagonal[a]) / 2
             radius = math.sqrt(gap * gap + entry * entry)
             tan = entry / (gap + math.copysign(radius, gap))
             cosine[a] = cosine[b] = cos = 1 / math.sqrt(1 + tan * tan)
-            partner[a], partner[b], sine[a], sine[b] = b, a, -cos * tan, cos * tan
+            partner[a] = b
+            partner[b] = a
+            sine[a] = -cos * tan
+            sine[b] = cos * tan
             count += 1
     return count
 
@@ -267,8 +300,12 @@ def _rotate_matrix(matrix: CSR, cutoff: ndarray, workspace: StageWorkspace) -> n
 
     Returns the number of entries, or -1 if ``out`` is too small.
     """
-    partner, cosine, sine = workspace.partner, workspace.cosine, workspace.sine
-    (values, is_used, columns), out, nnz = workspace.row, workspace.out, np.uint64(0)
+    partner = workspace.partner
+    cosine = workspace.cosine
+    sine = workspace.sine
+    values, is_used, columns = workspace.row
+    out = workspace.out
+    nnz = np.uint64(0)
     for i in range(len(cutoff)):
         if nnz + 2 * len(cutoff) > len(out.value):
             return np.int64(-1)
@@ -279,15 +316,22 @@ def _rotate_matrix(matrix: CSR, cutoff: ndarray, workspace: StageWorkspace) -> n
                 j = matrix.col[p]
                 values[j] += weight * matrix.value[p]
                 columns[count] = first = min(j, partner[j])  # each pair is listed once
-                count, is_used[first] = count + np.uint64(not is_used[first]), True
+                count += np.uint64(not is_used[first])
+                is_used[first] = True
         workspace.out_diagonal[i] = cosine[i] * values[i] + sine[i] * values[partner[i]]
         for j in columns[:count]:
-            k, a, b = partner[j], values[j], values[partner[j]]
-            values[j], values[k], is_used[j] = 0.0, 0.0, False
-            x, y = cosine[j] * a + sine[j] * b, cosine[j] * b - sine[j] * a
-            out.col[nnz], out.value[nnz] = j, x
+            k = partner[j]
+            a = values[j]
+            b = values[k]
+            values[j] = values[k] = 0.0
+            is_used[j] = False
+            x = cosine[j] * a + sine[j] * b
+            y = cosine[j] * b - sine[j] * a
+            out.col[nnz] = j
+            out.value[nnz] = x
             nnz += np.uint64(abs(x) > cutoff[i] * cutoff[j])
-            out.col[nnz], out.value[nnz] = k, y
+            out.col[nnz] = k
+            out.value[nnz] = y
             nnz += np.uint64((abs(y) > cutoff[i] * cutoff[k]) & (k != j))
         out.row_ptr[i + 1] = nnz
     return np.int64(nnz)
@@ -309,11 +353,14 @@ def find_targets(
     up its ``capacity`` is chosen only if there is no comparable alternative.
     """
     for m in range(len(mothers)):
-        i, best = mothers[m], 0.0
+        i = mothers[m]
+        best = 0.0
         for p in range(matrix.row_ptr[i], matrix.row_ptr[i + 1]):
             j = matrix.col[p]
             score = abs(matrix.value[p]) * magnitude[j] * magnitude[j]
-            score *= 1.0 if capacity[j] > 0 else 1e-2
+            if capacity[j] <= 0:
+                score *= 1e-2
             if score > best and 2 * coarse_magnitude[j] > magnitude[i]:
-                targets[m], best = j, score
+                targets[m] = j
+                best = score
         capacity[targets[m]] -= 1
