@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from torch_geometric_product._array_graph.arcs import Arcs, symmetrize, to_float_array
+from torch_geometric_product._array_graph.arcs import to_float_array
 from torch_geometric_product._array_graph.csr import CSR
+from torch_geometric_product._array_graph.sorting import group_pairs
 from torch_geometric_product._graph_io import Edges
 from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product.mmf.matrix import DENSE_SIZE, Matrix, sparse
@@ -46,24 +47,27 @@ def symmetrize_edges(edges: Edges) -> UndirectedGraph:
     As in ``coalesce``, the weights of duplicate edges add up, and an unweighted edge
     counts once.
     """
-    arcs = Arcs(edges.num_nodes, *to_array(edges.edge_index.cpu()))
-    values = None
-    if edges.edge_weight is not None:  # column 0 sums A[u, v], and column 1 A[v, u]
-        values = np.zeros((2 * len(arcs.source), 2))
-        values[: len(arcs.source), 0] = to_float_array(edges.edge_weight)
-        values[len(arcs.source) :, 1] = values[: len(arcs.source), 0]
-    with np.errstate(over="ignore"):  # build_laplacian reports it
-        graph = symmetrize(arcs, values)
-    row = np.arange(edges.num_nodes).repeat(np.diff(graph.row_ptr))
-    (upper,) = (row < graph.col).nonzero()
-    weight = np.ones(len(upper))
-    if values is not None:
-        directions = graph.value.take(upper, axis=0).T
-        low = np.minimum(*directions)
-        high = np.maximum(*directions)
-        weight = np.where(high >= -low, high, low)
-    pairs = np.column_stack([row[upper], graph.col[upper]])
-    return UndirectedGraph(pairs, weight, edges.num_nodes)
+    source, target = to_array(edges.edge_index.cpu())
+    # from_data calls this for each batch, and arcs.symmetrize would sort 2 E arcs.
+    groups = group_pairs(
+        first=np.minimum(source, target),
+        second=np.maximum(source, target),
+        bound=edges.num_nodes,
+        with_members=edges.edge_weight is not None,
+    )
+    pairs = np.stack([groups.first, groups.second], axis=1, dtype=np.int64)
+    weight = np.ones(len(pairs))
+    if edges.edge_weight is not None:
+        pair = np.arange(len(pairs)).repeat(groups.count_members())
+        direction = 2 * pair + (source > target)[groups.member]
+        sums = np.bincount(
+            direction, to_float_array(edges.edge_weight)[groups.member], 2 * len(pairs)
+        )
+        low = np.minimum(sums[::2], sums[1::2])
+        high = np.maximum(sums[::2], sums[1::2])
+        weight = np.where(high >= -low, high, low).astype(float)
+    is_arc = groups.first != groups.second
+    return UndirectedGraph(pairs.compress(is_arc, 0), weight[is_arc], edges.num_nodes)
 
 
 def build_laplacian(graph: UndirectedGraph, normalization: str | None) -> Laplacian:

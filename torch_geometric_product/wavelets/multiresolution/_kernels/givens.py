@@ -84,9 +84,7 @@ def learn_angles(
             state.null[2, i] = 0.0
         solve_constraints(givens, state.null[1])
         _draw_probes(state, bits[step], probes, x)
-        _rotate_probes(givens, x, np.bool_(True))
-        _multiply_matrix(matrix, x, image)
-        _rotate_probes(givens, image, np.bool_(False))
+        multiply_probes(matrix, givens, x, image)
         _compute_residual(state, probes, image)
         _rotate_with_gradient(givens, probes, image, np.bool_(True), gradient)
         _multiply_matrix(matrix, probes, image)
