@@ -123,8 +123,9 @@ def _prefetch_rows(x: ndarray, pairs: ndarray, r: int, inverse: bool) -> None:
     """Start loading the rows of a rotation that is applied soon after rotation r."""
     ahead = np.uint64(np.int64(r) + (-_LOOKAHEAD if inverse else _LOOKAHEAD))
     if len(x) > CACHED_SIZE and ahead < len(pairs):
-        simd.prefetch(x, np.int64(pairs[ahead, 0]) * PROBE_COUNT)
-        simd.prefetch(x, np.int64(pairs[ahead, 1]) * PROBE_COUNT)
+        for row in pairs[ahead, 0], pairs[ahead, 1]:
+            for column in range(0, PROBE_COUNT, 64 // x.itemsize):
+                simd.prefetch(x, np.int64(row) * PROBE_COUNT + column)
 
 
 @fast_helper
