@@ -56,16 +56,17 @@ class Environment:
         np.einsum("eii->ei", coupling)[:] = 0
         radius = np.sqrt(np.einsum("eij,eij->ei", coupling, coupling))
         score = self._score[self._episode, self._nodes]
-        self._score_scale = scale = 0.1 * np.abs(score).mean(1, keepdims=True) + 1e-12
+        scale = 0.1 * np.abs(score).mean(1, keepdims=True) + 1e-12
+        self._score_scale = scale
         mean_radius = radius.mean(1, keepdims=True) + 1e-6
-        x = _stack_features(
+        x = _stack_features([
             np.log1p(_compute_ranks(score)),
             np.arcsinh((score - score.min(1, keepdims=True)) / scale),
             np.arcsinh(score / scale),
             np.arcsinh(self._matrix.diagonal(axis1=1, axis2=2)),
             np.arcsinh(radius / mean_radius),
             np.full(score.shape, self.step / self.config.num_rotations),
-        )
+        ])
         return Observation(x, *_select_edges(coupling / mean_radius[..., None]))
 
     def select_candidates(self, members: ndarray) -> tuple[ndarray, Tensor]:
@@ -90,14 +91,14 @@ class Environment:
             values[self._episode, candidates]
             for values in (rank, cost, coupling, *self._greedy_proposals)
         )
-        return candidates, _stack_features(
+        return candidates, _stack_features([
             *proposals,
             np.log1p(rank),
             np.arcsinh((cost - cost.min(1, keepdims=True)) / scale),
             np.arcsinh(cost / scale),
             np.arcsinh(coupling / scale),
             np.full(cost.shape, members.shape[1] / self.config.k),
-        )
+        ])
 
     def take_step(self, tuples: ndarray) -> ndarray:
         """Rotate one tuple in each episode, and return the added squared errors."""
@@ -148,7 +149,7 @@ def _compute_ranks(values: ndarray) -> ndarray:
     return values.argsort(1).argsort(1)
 
 
-def _stack_features(*columns: ndarray) -> Tensor:
+def _stack_features(columns: list[ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(columns, -1, dtype=np.float32))
 
 

@@ -37,6 +37,8 @@ class Objective:
         self.core = np.empty((config.core_size, config.core_size))
         self._matrix = matrix
         eliminated = self.tuples[:, : config.drop].ravel()
+        groups = _pack_groups(self.core_index), _pack_groups(eliminated)
+        self._core_group_count = len(groups[0])
         # Rotating a full matrix once is cheaper than multiplying each wavelet by it.
         is_full = isinstance(matrix, ndarray) and (
             count_entries(matrix) > 4 * config.n * config.k**2
@@ -45,9 +47,7 @@ class Objective:
             matrix=EMPTY_CSR if is_full else to_csr(matrix),
             images=np.empty(matrix.shape if is_full else (0, 0)),
             tuples=self.tuples,
-            groups=np.concatenate(
-                [_pack_groups(self.core_index), _pack_groups(eliminated)]
-            ),
+            groups=np.concatenate(groups),
             core_index=self.core_index,
             diagonal=self.diagonal,
             core=self.core,
@@ -64,8 +64,7 @@ class Objective:
 
     def compute_core(self) -> None:
         """Compute ``core`` alone, in time linear in n."""
-        group_count = len(_pack_groups(self.core_index))
-        self._evaluate(group_count, _NO_GRADIENT)
+        self._evaluate(self._core_group_count, _NO_GRADIENT)
 
     def _evaluate(self, count: int, gradient: ndarray) -> float:
         """Return the squared error in the columns of the first ``count`` groups."""
@@ -165,8 +164,9 @@ def choose_step_count(matrix: Matrix, config: MMFConfig) -> int:
 
 def _pack_groups(nodes: ndarray) -> ndarray:
     """Return ``nodes`` as rows of the kernel's vector width, padded with -1."""
+    lanes = kernels.gradient.LANES
     groups = np.full(
-        (-(-len(nodes) // kernels.gradient.LANES), kernels.gradient.LANES), -1
+        (math.ceil(len(nodes) / lanes), lanes), -1
     )
     groups.ravel()[: len(nodes)] = nodes
     return groups

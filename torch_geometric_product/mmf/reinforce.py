@@ -9,6 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import validate_integer
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
 from torch_geometric_product.mmf.environment import Environment
@@ -146,7 +147,7 @@ def _sample_episodes(
 
 def _sample_actions(logits: Tensor, rng: np.random.Generator) -> tuple[ndarray, Tensor]:
     """Return a Gumbel-max sample from each row, and its log-probability."""
-    noisy = logits.detach().numpy() + rng.gumbel(size=logits.shape)
+    noisy = to_array(logits) + rng.gumbel(size=logits.shape)
     choice = noisy.argmax(1, keepdims=True)
     return choice, logits.log_softmax(1).gather(1, torch.from_numpy(choice))[:, 0]
 

@@ -37,13 +37,13 @@ def plot_mmf(mmf: MMF, ax: Axes | None = None) -> Axes:
 
     ax = ax or plt.gca()
     for part, color in (np.s_[:core_size], "C0"), (np.s_[core_size:], "0.75"):
-        lines = _stack_segments(0, wires[part], ends[part], wires[part])
+        lines = _stack_segments((0, wires[part]), (ends[part], wires[part]))
         ax.add_collection(LineCollection(list(lines), color=color, lw=line_width))
-    bars = _stack_segments(x, rows.min(1), x, rows.max(1))
+    bars = _stack_segments((x, rows.min(1)), (x, rows.max(1)))
     ax.add_collection(LineCollection(list(bars), color="0.2", lw=line_width))
     for dots, color in (rows[:, mmf.drop :], "0.2"), (rows[:, : mmf.drop], "C3"):
         dot_x = x.repeat(dots.shape[1])
-        ax.scatter(dot_x, dots, 16 * line_width, color, lw=0, zorder=3)
+        ax.scatter(dot_x, dots, s=16 * line_width, c=color, lw=0, zorder=3)
     ax.set(xlabel="stage", ylabel="coordinate", ylim=(n, -1), yticks=[])
     if n <= 40:
         ax.set_yticks(wires, map(str, order), fontsize="x-small")
@@ -67,6 +67,6 @@ def plot_mmf_error(mmf: MMF, ax: Axes | None = None, label: str | None = None) -
     return ax
 
 
-def _stack_segments(*ends: np.ndarray | int) -> np.ndarray:
-    """Return ``[count, 2, 2]`` from x and y of the starts, and x and y of the ends."""
-    return np.stack(np.broadcast_arrays(*ends), -1).reshape(-1, 2, 2)
+def _stack_segments(start: tuple, end: tuple) -> np.ndarray:
+    """Return ``[count, 2, 2]``, from the (x, y) coordinates of the segments' ends."""
+    return np.stack(np.broadcast_arrays(*start, *end), -1).reshape(-1, 2, 2)

@@ -22,12 +22,14 @@ def hash_graphs(
     pairs, weight = graph
     e = 0
     for g in range(out.size):
-        total, origin = np.uint64(0), ptr[g]
+        total = np.uint64(0)
+        origin = ptr[g]
         for i in range(origin, ptr[g + 1]):
             total += _hash_triple(i - origin, ~np.int64(level[i]), frequency[i])
         while e < weight.size and pairs[e, 0] < ptr[g + 1]:
             if weight[e] != 0:
-                u, v = pairs[e, 0] - origin, pairs[e, 1] - origin
+                u = pairs[e, 0] - origin
+                v = pairs[e, 1] - origin
                 total += _hash_triple(u, v, weight[e])
             e += 1
         out[g] = total >> np.uint64(1)
@@ -67,7 +69,9 @@ def find_blocks(
     weight_ptr, node, node_ptr = out
     count = e = weight_ptr[0] = node_ptr[0] = 0
     for g in range(bounds.shape[1] - 1):
-        first_node, end_node, end = bounds[0, g], bounds[0, g + 1], bounds[1, g + 1]
+        first_node = bounds[0, g]
+        end_node = bounds[0, g + 1]
+        end = bounds[1, g + 1]
         while e < end:
             m = 1
             while e + m < end and row[e + m] == row[e] and stage[e + m] == stage[e]:
@@ -78,9 +82,12 @@ def find_blocks(
                 i = col[e + d]
                 if not first_node <= i < end_node or last_stage[i] >= stage[e]:
                     return -1
-                node[node_ptr[count] + d], last_stage[i] = i, stage[e]
-            e, count = e + m * m, count + 1
-            weight_ptr[count], node_ptr[count] = e, node_ptr[count - 1] + m
+                node[node_ptr[count] + d] = i
+                last_stage[i] = stage[e]
+            e = e + m * m
+            count = count + 1
+            weight_ptr[count] = e
+            node_ptr[count] = node_ptr[count - 1] + m
     return count
 
 
@@ -88,7 +95,9 @@ def find_blocks(
 def _is_block(entries: EntryArrays, e: int, m: int) -> bool:
     """Return whether m² entries fill a square in one stage."""
     span = slice(e, e + m * m)
-    row, col, stage = entries[0][span], entries[1][span], entries[2][span]
+    row = entries[0][span]
+    col = entries[1][span]
+    stage = entries[2][span]
     if m == 2:  # most blocks, for which the vectorized loops take long to start
         return (
             row[0] == row[1] == col[0] == col[2]
@@ -99,7 +108,8 @@ def _is_block(entries: EntryArrays, e: int, m: int) -> bool:
     for k in range(m * m):
         has_mismatch |= stage[k] != stage[0]
     for a in range(m):
-        rows, cols = row[a * m :], col[a * m :]
+        rows = row[a * m :]
+        cols = col[a * m :]
         for b in range(m):
             has_mismatch |= (rows[b] != col[a]) | (cols[b] != col[b])
     return not has_mismatch
@@ -114,8 +124,12 @@ def hash_entries(
     The weights are the bits of float32 numbers. Rows follow from the columns.
     """
     for g in range(out.size):
-        span, origin = slice(bounds[1, g], bounds[1, g + 1]), bounds[0, g]
-        cols, stages, bits, total = col[span], stage[span], weight[span], 0
+        span = slice(bounds[1, g], bounds[1, g + 1])
+        origin = bounds[0, g]
+        cols = col[span]
+        stages = stage[span]
+        bits = weight[span]
+        total = 0
         for e in range(cols.size):
             key = (np.int64(stages[e]) << 24) + cols[e] - origin
             total += (2 * e + 1) * ((key << 24) + bits[e])

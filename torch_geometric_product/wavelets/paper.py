@@ -41,7 +41,7 @@ def fit_paper(
     frequency = _compute_frequencies(_project_laplacian(laplacian, blocks), size)
     level = np.full(size, mmf.num_stages + 1, np.int32)
     level[to_array(mmf.rotation_index)[:, : mmf.drop].T] = to_array(mmf.stage) + 1
-    return Wavelets(blocks, frequency.astype(dtype), level, PAPER_VERSION)
+    return Wavelets(blocks, frequency.astype(dtype), level, version=PAPER_VERSION)
 
 
 def _adapt_sizes(options: dict[str, Any], size: int) -> dict[str, Any]:

@@ -20,18 +20,18 @@ LANES = 32  # a row is one SIMD value, which stays in registers and compiles qui
 
 
 @fast_helper(forceinline=True)
-def broadcast(value: float) -> simd.Vector:
+def _broadcast(value: float) -> simd.Vector:
     return simd.full(value, LANES)
 
 
 @fast_helper(forceinline=True)
-def load_row(block: ndarray, row: int) -> simd.Vector:
+def _load_row(block: ndarray, row: int) -> simd.Vector:
     """Return ``block[row]`` of a contiguous array of shape ``[n, LANES]``."""
-    return simd.load(broadcast(0.0), block, row * LANES, LANES)
+    return simd.load(_broadcast(0.0), block, row * LANES, LANES)
 
 
 @fast_helper(forceinline=True)
-def store_row(block: ndarray, row: int, lanes: simd.Vector) -> None:
+def _store_row(block: ndarray, row: int, lanes: simd.Vector) -> None:
     simd.store(lanes, block, row * LANES, LANES)
 
 
@@ -78,13 +78,12 @@ def compute_error(
     x = workspace.signals[0]
     y = workspace.signals[1]
     support = workspace.support
-    error = broadcast(0.0)
+    error = _broadcast(0.0)
     for g in groups:
         group = problem.groups[g]
         in_core = g * LANES < len(problem.core_index)
-        depth, support_size = _trace_dependencies(
-            problem.tuples, problem.core_index if in_core else group, workspace
-        )
+        nodes = problem.core_index if in_core else group
+        depth, support_size = _trace_dependencies(problem.tuples, nodes, workspace)
         dependencies = workspace.dependencies[:depth]
         for lane in range(LANES):
             if group[lane] >= 0:
@@ -99,8 +98,8 @@ def compute_error(
         else:
             _project_on_mothers(problem, workspace, g, support_size)
         for node in support[:image_size]:
-            residual = load_row(y, node) - load_row(x, node)
-            store_row(y, node, residual)
+            residual = _load_row(y, node) - _load_row(x, node)
+            _store_row(y, node, residual)
             error += residual * residual
         if len(gradient):
             _accumulate_gradient(
@@ -108,9 +107,19 @@ def compute_error(
             )
         for node in support[:image_size]:
             workspace.mark[node] = False
-            store_row(x, node, broadcast(0.0))
-            store_row(y, node, broadcast(0.0))
+            _store_row(x, node, _broadcast(0.0))
+            _store_row(y, node, _broadcast(0.0))
     return simd.reduce_sum(error)
+
+
+@fast_helper(forceinline=True)
+def _extend_support(workspace: GradientWorkspace, node: int, size: int) -> int:
+    """Append ``node`` unless it is marked, and return the new size of the support."""
+    if workspace.mark[node]:
+        return size
+    workspace.mark[node] = True
+    workspace.support[size] = node
+    return size + 1
 
 
 @fast_helper
@@ -118,12 +127,10 @@ def _trace_dependencies(
     tuples: ndarray, nodes: ndarray, workspace: GradientWorkspace
 ) -> tuple[int, int]:
     """List the rotations and coordinates that ``nodes`` need; return their counts."""
-    depth = support_size = 0
+    depth = support_size = np.int64(0)
     for node in nodes:
         if node >= 0:
-            workspace.mark[node] = True
-            workspace.support[support_size] = node
-            support_size += 1
+            support_size = _extend_support(workspace, node, support_size)
     for rotation_id in range(len(tuples) - 1, -1, -1):
         touched = False
         for a in range(tuples.shape[1]):
@@ -132,10 +139,7 @@ def _trace_dependencies(
             workspace.dependencies[depth] = rotation_id
             depth += 1
             for node in tuples[rotation_id]:
-                if not workspace.mark[node]:
-                    workspace.mark[node] = True
-                    workspace.support[support_size] = node
-                    support_size += 1
+                support_size = _extend_support(workspace, node, support_size)
     return depth, support_size
 
 
@@ -144,16 +148,16 @@ def _rotate_tuple(x: ndarray, nodes: ndarray, rotation: ndarray) -> None:
     k = len(nodes)
     scratch = len(x) - k
     for b in range(k):
-        store_row(x, scratch + b, load_row(x, nodes[b]))
+        _store_row(x, scratch + b, _load_row(x, nodes[b]))
     for a in range(0, k, 2):  # two rows share each load
         other = min(a + 1, k - 1)
-        first = second = broadcast(0.0)
+        first = second = _broadcast(0.0)
         for b in range(k):
-            row = load_row(x, scratch + b)
-            first += broadcast(rotation[a, b]) * row
-            second += broadcast(rotation[other, b]) * row
-        store_row(x, nodes[a], first)
-        store_row(x, nodes[other], second)
+            row = _load_row(x, scratch + b)
+            first += _broadcast(rotation[a, b]) * row
+            second += _broadcast(rotation[other, b]) * row
+        _store_row(x, nodes[a], first)
+        _store_row(x, nodes[other], second)
 
 
 @fast_helper
@@ -173,16 +177,13 @@ def _multiply_matrix(
     y = workspace.signals[1]
     image_size = support_size
     for node in workspace.support[:support_size]:
-        row = load_row(x, node)
+        row = _load_row(x, node)
         for p in range(problem.matrix.row_ptr[node], problem.matrix.row_ptr[node + 1]):
             other = problem.matrix.col[p]
-            store_row(
-                y, other, load_row(y, other) + broadcast(problem.matrix.value[p]) * row
+            _store_row(
+                y, other, _load_row(y, other) + _broadcast(problem.matrix.value[p]) * row
             )
-            if not workspace.mark[other]:
-                workspace.mark[other] = True
-                workspace.support[image_size] = other
-                image_size += 1
+            image_size = _extend_support(workspace, np.int64(other), image_size)
     return image_size
 
 
@@ -191,15 +192,12 @@ def _copy_images(
     images: ndarray, group: ndarray, workspace: GradientWorkspace, support_size: int
 ) -> int:
     """Copy y = Ax from ``images``, and extend the support to all coordinates."""
-    image_size = support_size
     for node in range(len(images)):
         for lane in range(LANES):
             if group[lane] >= 0:
                 workspace.signals[1, node, lane] = images[group[lane], node]
-        if not workspace.mark[node]:
-            workspace.support[image_size] = node
-            image_size += 1
-    return image_size
+        support_size = _extend_support(workspace, node, support_size)
+    return support_size
 
 
 @fast_helper
@@ -209,12 +207,12 @@ def _project_on_mothers(
     """Replace each mother wavelet x with z = (xᵀy) x."""
     x = workspace.signals[0]
     y = workspace.signals[1]
-    product = broadcast(0.0)
+    product = _broadcast(0.0)
     for node in workspace.support[:support_size]:
-        product += load_row(x, node) * load_row(y, node)
+        product += _load_row(x, node) * _load_row(y, node)
     for node in workspace.support[:support_size]:
-        store_row(x, node, product * load_row(x, node))
-    store_row(x, len(x) - 1, product)
+        _store_row(x, node, product * _load_row(x, node))
+    _store_row(x, len(x) - 1, product)
     for lane in range(LANES):
         if problem.groups[g, lane] >= 0:
             problem.diagonal[problem.groups[g, lane]] = x[len(x) - 1, lane]
@@ -234,12 +232,12 @@ def _project_on_core(
     y = workspace.signals[1]
     size = len(problem.core_index)
     for node in workspace.support[:support_size]:
-        store_row(x, node, load_row(y, node))
+        _store_row(x, node, _load_row(y, node))
     for step in range(depth - 1, -1, -1):
         rotation_id = workspace.dependencies[step]
         _rotate_tuple(x, problem.tuples[rotation_id], rotations[rotation_id])
     for node in workspace.support[size:support_size]:
-        store_row(x, node, broadcast(0.0))
+        _store_row(x, node, _broadcast(0.0))
     for row in range(size):
         for column in range(g * LANES, min((g + 1) * LANES, size)):
             problem.core[row, column] = x[problem.core_index[row], column - g * LANES]
@@ -263,10 +261,10 @@ def _accumulate_gradient(
         _rotate_tuple(z, nodes, rotations[rotation_id])
         _rotate_tuple(r, nodes, rotations[rotation_id])
         for a in range(k):
-            z_a = load_row(z, nodes[a])
-            r_a = load_row(r, nodes[a])
+            z_a = _load_row(z, nodes[a])
+            r_a = _load_row(r, nodes[a])
             for b in range(a):
-                z_b = load_row(z, nodes[b])
-                r_b = load_row(r, nodes[b])
+                z_b = _load_row(z, nodes[b])
+                r_b = _load_row(r, nodes[b])
                 gradient[angle] += 4 * simd.reduce_sum(r_a * z_b - z_a * r_b)
                 angle += 1
