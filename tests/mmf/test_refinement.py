@@ -6,6 +6,7 @@ from tests.mmf import oracle
 from tests.mmf.oracle import build_dense_matrix, build_sparse_matrix
 from torch_geometric_product import fit_mmf
 from torch_geometric_product.mmf.config import build_config
+from torch_geometric_product.mmf.lbfgs import LBFGS
 from torch_geometric_product.mmf.refinement import Objective
 from torch_geometric_product.mmf.selection import select_random
 
@@ -65,3 +66,19 @@ def test_refinement_reaches_a_stationary_point():
     oracle.compute_residual(matrix, u, mmf.core_index).square().sum().backward()
     tangent = rotations.grad @ mmf.rotations.mT
     assert (tangent - tangent.mT).abs().max() < 1e-4
+
+
+def test_lbfgs_equals_the_dense_update_of_the_inverse_hessian():
+    rng = np.random.default_rng(0)
+    preconditioner = rng.uniform(0.5, 2, 6)
+    optimizer = LBFGS(np.stack([np.eye(3)] * 2), 1 / preconditioner)
+    hessian = rng.normal(size=(6, 20))
+    pairs = [(s, hessian @ hessian.T @ s) for s in rng.normal(size=(20, 6))]
+    for s, y in pairs:
+        optimizer._store_pair(s, y)
+    expected = np.diag(preconditioner) * (s @ y) / (y @ (preconditioner * y))
+    for s, y in pairs[-16:]:
+        v = np.eye(6) - np.outer(y, s) / (s @ y)
+        expected = v.T @ expected @ v + np.outer(s, s) / (s @ y)
+    actual = [optimizer._apply_inverse_hessian(x) for x in np.eye(6)]
+    np.testing.assert_allclose(actual, expected)

@@ -181,3 +181,38 @@ def test_file_loads_when_torch_omits_checksums(mmf, tmp_path):
     with serialization_config.patch("save.compute_crc32", False):
         mmf.save(tmp_path / "mmf.pt")
     oracle.assert_same(MMF.load(tmp_path / "mmf.pt"), mmf)
+
+
+def test_products_follow_a_change_of_the_rotations():
+    mmf = fit_mmf(oracle.build_dense_matrix(9), steps=0)
+    mmf.reconstruct()
+    mmf.rotations[2, 0].neg_()
+    mmf.rotations[3] = mmf.rotations[3].flip(0)
+    assert_close(mmf.reconstruct(), oracle.compute_approximation(mmf))
+
+
+def test_products_ignore_autocast():
+    mmf = fit_mmf(torch.from_numpy(oracle.build_dense_matrix(9)).float(), steps=0)
+    expected = mmf.reconstruct()
+    with torch.autocast("cpu"):
+        assert_close(mmf.reconstruct(), expected)
+
+
+def test_storage_of_the_arguments_stays_resizable():
+    matrix = torch.from_numpy(oracle.build_dense_matrix(9)).clone()
+    x = torch.randn(9, 2, dtype=torch.float64)
+    mmf = fit_mmf(matrix, steps=0)
+    for method in mmf.analyze, mmf.synthesize, mmf.solve, mmf.matvec:
+        method(x)
+    assert matrix.untyped_storage().resizable()
+    assert x.untyped_storage().resizable()
+
+
+def test_pickle_of_format_2_drops_the_cached_inverse(mmf):
+    # Release 0.2 pickled the cache of solve, whose class it names by this path.
+    cache_class = pickle.loads(b"ctorch_geometric_product.mmf.result\n_CoreInverse\n.")
+    state = {field.name: getattr(mmf, field.name) for field in dataclasses.fields(mmf)}
+    loaded = object.__new__(MMF)
+    loaded.__setstate__(state | {"_core_inverse": cache_class(None, None, None)})
+    assert vars(loaded).keys() == state.keys()
+    assert_close(loaded.solve(loaded @ torch.ones(14)), torch.ones(14).double())

@@ -285,3 +285,12 @@ def test_error_for_another_graph_format_names_a_conversion_that_works(convert):
         MMFWavelets()(graph)
     data = MMFWavelets()(ProductGraph(graph).to_data())
     assert sorted(data.wavelet_level.tolist()) == [1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("transform", [MMFWavelets(), AddWaveletPE(2)])
+def test_storage_of_the_graph_stays_resizable(transform):
+    data = build_random_graph(9)
+    data.edge_weight = data.edge_weight.double()
+    transform(data)
+    assert data.edge_index.untyped_storage().resizable()
+    assert data.edge_weight.untyped_storage().resizable()

@@ -1,6 +1,9 @@
 """The default fit against dense Laplacians and exact spectral filters."""
 
+import contextlib
 import math
+import signal
+import time
 
 import networkx as nx
 import numpy as np
@@ -153,3 +156,24 @@ def test_learning_lowers_the_off_diagonal(monkeypatch):
     learned = compute_error()
     monkeypatch.setattr(multiresolution, "_STEP_RANGE", (0, 0))
     assert learned < 0.8 * compute_error()
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
+@pytest.mark.parametrize("options", [{}, {"k": 3, "steps": 8}], ids=str)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_interrupt_at_any_time_raises_keyboard_interrupt(options):
+    data = build_random_graph(300)
+    fit_wavelets(data, **options)  # compiles
+    start = time.process_time()
+    fit_wavelets(data, **options)
+    duration = time.process_time() - start
+    previous = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    try:
+        for delay in np.linspace(0.05, 0.95, 10) * duration:
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_PROF, delay)
+                fit_wavelets(data, **options)
+                signal.setitimer(signal.ITIMER_PROF, 0)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)

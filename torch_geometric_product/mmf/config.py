@@ -9,7 +9,7 @@ from torch_geometric_product._validation import validate_integer
 
 MAX_ROTATION_SIZE = 64  # fitting one rotation takes time k⁴
 MAX_ROTATION_ENTRIES = 2**28  # in all rotations: 2 GiB
-MAX_CORE_SIZE = 16_384  # the core is dense: 2 GiB
+MAX_DENSE_CORE_SIZE = 16_384  # the core is dense: 2 GiB
 
 _PROGRESS_DELAY = 1.0  # seconds before a progress bar appears
 
@@ -50,7 +50,7 @@ def build_config(
         k = k or max(min(default_k, n // 2 + drop), drop + 1)
         core_size = min(n, max(min(math.isqrt(n), 256), k - drop))
     core_size = validate_integer(
-        core_size, "core_size", min(n, 1), maximum=MAX_CORE_SIZE
+        core_size, "core_size", min(n, 1), maximum=MAX_DENSE_CORE_SIZE
     )
     _validate_bound("core_size", core_size, limit=n, reason="the matrix size")
     count = (n - core_size) // drop

@@ -59,14 +59,16 @@ class Environment:
         scale = 0.1 * np.abs(score).mean(1, keepdims=True) + 1e-12
         self._score_scale = scale
         mean_radius = radius.mean(1, keepdims=True) + 1e-6
-        x = _stack_features([
-            np.log1p(_compute_ranks(score)),
-            np.arcsinh((score - score.min(1, keepdims=True)) / scale),
-            np.arcsinh(score / scale),
-            np.arcsinh(self._matrix.diagonal(axis1=1, axis2=2)),
-            np.arcsinh(radius / mean_radius),
-            np.full(score.shape, self.step / self.config.num_rotations),
-        ])
+        x = _stack_features(
+            [
+                np.log1p(_compute_ranks(score)),
+                np.arcsinh((score - score.min(1, keepdims=True)) / scale),
+                np.arcsinh(score / scale),
+                np.arcsinh(self._matrix.diagonal(axis1=1, axis2=2)),
+                np.arcsinh(radius / mean_radius),
+                np.full(score.shape, self.step / self.config.num_rotations),
+            ]
+        )
         return Observation(x, *_select_edges(coupling / mean_radius[..., None]))
 
     def select_candidates(self, members: ndarray) -> tuple[ndarray, Tensor]:
@@ -91,14 +93,16 @@ class Environment:
             values[self._episode, candidates]
             for values in (rank, cost, coupling, *self._greedy_proposals)
         )
-        return candidates, _stack_features([
-            *proposals,
-            np.log1p(rank),
-            np.arcsinh((cost - cost.min(1, keepdims=True)) / scale),
-            np.arcsinh(cost / scale),
-            np.arcsinh(coupling / scale),
-            np.full(cost.shape, members.shape[1] / self.config.k),
-        ])
+        return candidates, _stack_features(
+            [
+                *proposals,
+                np.log1p(rank),
+                np.arcsinh((cost - cost.min(1, keepdims=True)) / scale),
+                np.arcsinh(cost / scale),
+                np.arcsinh(coupling / scale),
+                np.full(cost.shape, members.shape[1] / self.config.k),
+            ]
+        )
 
     def take_step(self, tuples: ndarray) -> ndarray:
         """Rotate one tuple in each episode, and return the added squared errors."""

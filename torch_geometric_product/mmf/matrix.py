@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 else:
     sparse = LazyLoader("sparse", globals(), "scipy.sparse")
 
-type Matrix = ndarray | sparse.csr_array
+type NumpyMatrix = ndarray | sparse.csr_array
 
 MAX_ROWS = 10_000_000  # also the number of nodes of a wavelet basis
 MAX_DENSE_ROWS = 2**15  # 8 GiB in float64
@@ -35,7 +35,7 @@ class NormalizedMatrix(NamedTuple):
     lose the off-diagonal entries to rounding.
     """
 
-    matrix: Matrix  # symmetric, float64
+    matrix: NumpyMatrix  # symmetric, float64
     scale: float
     shift: float
     skew_norm: float  # Frobenius norm of the skew part, in the units of the input
@@ -77,11 +77,11 @@ def prefers_dense(size: int, nnz: int) -> bool:
     return size <= DENSE_SIZE or size * size <= (16 if size <= 4096 else 4) * nnz
 
 
-def count_entries(matrix: Matrix) -> int:
+def count_entries(matrix: NumpyMatrix) -> int:
     return int(np.count_nonzero(_get_values(matrix)))
 
 
-def to_csr(matrix: Matrix) -> CSR:
+def to_csr(matrix: NumpyMatrix) -> CSR:
     """Return the matrix with the index dtypes that the kernels are compiled for."""
     if not isinstance(matrix, ndarray):
         columns = matrix.indices.astype(np.int32, copy=False).view(np.uint32)
@@ -91,7 +91,7 @@ def to_csr(matrix: Matrix) -> CSR:
     return CSR(row_ptr, columns.astype(np.uint32), matrix[rows, columns])
 
 
-def _read_square_matrix(matrix: object) -> tuple[Matrix, torch.dtype]:
+def _read_square_matrix(matrix: object) -> tuple[NumpyMatrix, torch.dtype]:
     """Return a float64 matrix, dense or sparse by its entries, and the input dtype."""
     shape = tuple(getattr(matrix, "shape", ()))
     _validate_row_count(max(shape, default=0))
@@ -109,7 +109,7 @@ def _read_square_matrix(matrix: object) -> tuple[Matrix, torch.dtype]:
     return result, weight.dtype
 
 
-def _read_array(array: object, n: int) -> tuple[Matrix, torch.dtype]:
+def _read_array(array: object, n: int) -> tuple[NumpyMatrix, torch.dtype]:
     if n > MAX_DENSE_ROWS:
         raise ValueError(
             f"a dense matrix may have at most {MAX_DENSE_ROWS:,} rows, but matrix has "
@@ -124,11 +124,11 @@ def _read_array(array: object, n: int) -> tuple[Matrix, torch.dtype]:
     return result, weight.dtype
 
 
-def _get_values(matrix: Matrix) -> ndarray:
+def _get_values(matrix: NumpyMatrix) -> ndarray:
     return matrix.ravel() if isinstance(matrix, ndarray) else matrix.data
 
 
-def _get_magnitude(matrix: Matrix) -> float:
+def _get_magnitude(matrix: NumpyMatrix) -> float:
     return float(np.abs(_get_values(matrix)).max(initial=0.0)) or 1.0
 
 
@@ -140,7 +140,9 @@ def _validate_row_count(size: int) -> None:
         )
 
 
-def _validate_skew_part(skew: Matrix, magnitude: float, dtype: torch.dtype) -> float:
+def _validate_skew_part(
+    skew: NumpyMatrix, magnitude: float, dtype: torch.dtype
+) -> float:
     """Return the norm of ``skew``, which must be rounding error of float32 at most."""
     difference = 2 * np.abs(_get_values(skew)).max(initial=0.0)
     if difference > max(1e-5, 2 * torch.finfo(dtype).eps):

@@ -26,7 +26,7 @@ class MMFOperator:
 
     def matches(self, tensors: dict[str, Tensor]) -> bool:
         """Return whether no tensor has been changed in place."""
-        return all(map(torch.equal, tensors.values(), self._tensors.values()))
+        return all(tensors[name].equal(copy) for name, copy in self._tensors.items())
 
     def analyze(self, x: Tensor) -> Tensor:
         return ops.block_matmul(self.blocks, x, dim=0, transpose=True)

@@ -73,7 +73,9 @@ class MMFPolicy(Serializable, nn.Module):
         hidden = hidden.unflatten(0, x.shape[:2])
         return x @ self.pivot_weight + self.pivot_mlp(hidden)[..., 0], hidden
 
-    def partner_logits(self, members: Tensor, candidates: Tensor, x: Tensor) -> Tensor:
+    def compute_partner_logits(
+        self, members: Tensor, candidates: Tensor, x: Tensor
+    ) -> Tensor:
         """Return logits ``[E, c]`` from embeddings and the candidates' features.
 
         :meta private:

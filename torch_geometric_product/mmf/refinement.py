@@ -11,7 +11,12 @@ from torch_geometric_product._jit.parallel import WorkspacePool, run_tasks
 from torch_geometric_product.mmf._lazy import kernels
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
 from torch_geometric_product.mmf.lbfgs import LBFGS
-from torch_geometric_product.mmf.matrix import EMPTY_CSR, Matrix, count_entries, to_csr
+from torch_geometric_product.mmf.matrix import (
+    EMPTY_CSR,
+    NumpyMatrix,
+    count_entries,
+    to_csr,
+)
 from torch_geometric_product.mmf.selection import RotationSequence
 
 TRIAL_STEPS = 8  # after which candidate sequences are compared
@@ -28,7 +33,7 @@ class Objective:
     """
 
     def __init__(
-        self, matrix: Matrix, config: MMFConfig, sequence: RotationSequence
+        self, matrix: NumpyMatrix, config: MMFConfig, sequence: RotationSequence
     ) -> None:
         self.config = config
         self.tuples, self.rotations, _ = sequence
@@ -101,7 +106,7 @@ class Refinement:
     """Resumable, preconditioned L-BFGS that starts from a selected sequence."""
 
     def __init__(
-        self, matrix: Matrix, config: MMFConfig, sequence: RotationSequence
+        self, matrix: NumpyMatrix, config: MMFConfig, sequence: RotationSequence
     ) -> None:
         self.selected = sequence
         self.history: list[float] = []
@@ -131,7 +136,7 @@ class Refinement:
 
 
 def refine_best(
-    matrix: Matrix, config: MMFConfig, candidates: list[RotationSequence]
+    matrix: NumpyMatrix, config: MMFConfig, candidates: list[RotationSequence]
 ) -> Refinement:
     """Refine each candidate for ``TRIAL_STEPS``, and the best one for all steps."""
     trial_steps = min(config.steps, TRIAL_STEPS)
@@ -143,7 +148,7 @@ def refine_best(
     return best
 
 
-def estimate_evaluation_cost(matrix: Matrix, config: MMFConfig) -> int:
+def estimate_evaluation_cost(matrix: NumpyMatrix, config: MMFConfig) -> int:
     """Return the approximate multiplications for the error and its gradient.
 
     Loading the rows of a rotation from memory counts as 64 multiplications.
@@ -154,7 +159,7 @@ def estimate_evaluation_cost(matrix: Matrix, config: MMFConfig) -> int:
     return config.n * (count * (entries + 64) + product_cost)
 
 
-def choose_step_count(matrix: Matrix, config: MMFConfig) -> int:
+def choose_step_count(matrix: NumpyMatrix, config: MMFConfig) -> int:
     """Return 2k² steps, or as many as take a few seconds."""
     limit = int(_DEFAULT_BUDGET // max(estimate_evaluation_cost(matrix, config), 1)) - 1
     if limit < 2 or not config.num_rotations:
@@ -165,9 +170,7 @@ def choose_step_count(matrix: Matrix, config: MMFConfig) -> int:
 def _pack_groups(nodes: ndarray) -> ndarray:
     """Return ``nodes`` as rows of the kernel's vector width, padded with -1."""
     lanes = kernels.gradient.LANES
-    groups = np.full(
-        (math.ceil(len(nodes) / lanes), lanes), -1
-    )
+    groups = np.full((math.ceil(len(nodes) / lanes), lanes), -1)
     groups.ravel()[: len(nodes)] = nodes
     return groups
 

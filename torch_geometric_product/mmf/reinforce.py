@@ -13,7 +13,7 @@ from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import validate_integer
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
 from torch_geometric_product.mmf.environment import Environment
-from torch_geometric_product.mmf.matrix import Matrix
+from torch_geometric_product.mmf.matrix import NumpyMatrix
 from torch_geometric_product.mmf.policy import MMFPolicy
 from torch_geometric_product.mmf.refinement import TRIAL_STEPS, Objective, Refinement
 from torch_geometric_product.mmf.selection import RotationSequence
@@ -36,7 +36,7 @@ class Rollout(NamedTuple):
     tail: MMFConfig  # of the active block that the earlier rotations leave
 
     def select(
-        self, matrix: Matrix, config: MMFConfig, greedy: RotationSequence
+        self, matrix: NumpyMatrix, config: MMFConfig, greedy: RotationSequence
     ) -> tuple[list[RotationSequence], ndarray]:
         """Return the best sequences that start as ``greedy``, and all errors."""
         head_count = config.num_rotations - self.tail.num_rotations
@@ -134,7 +134,7 @@ def _sample_episodes(
         members, log_prob = _sample_actions(logits, rng)
         for _ in range(config.k - 1):
             candidates, x = environment.select_candidates(members)
-            logits = policy.partner_logits(
+            logits = policy.compute_partner_logits(
                 hidden[episode, members], hidden[episode, candidates], x
             )
             choice, partner_log_prob = _sample_actions(logits, rng)

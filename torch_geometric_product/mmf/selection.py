@@ -18,7 +18,7 @@ from torch_geometric_product.mmf._lazy import kernels
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
 from torch_geometric_product.mmf.matrix import (
     EMPTY_CSR,
-    Matrix,
+    NumpyMatrix,
     prefers_dense,
     sparse,
     to_csr,
@@ -66,7 +66,7 @@ class ActiveBlock:
     it fills in, and becomes dense when it is small.
     """
 
-    def __init__(self, matrix: Matrix, config: MMFConfig) -> None:
+    def __init__(self, matrix: NumpyMatrix, config: MMFConfig) -> None:
         self.config = config
         self.rotation_count = 0
         self.sequence = RotationSequence.allocate(config)
@@ -123,19 +123,19 @@ class ActiveBlock:
                     self.arrays, workspace, tuples, drop, rotations, moments
                 )
 
-    def _set_matrix(self, matrix: Matrix, square: ndarray | None = None) -> None:
+    def _set_matrix(self, matrix: NumpyMatrix, square: ndarray | None = None) -> None:
         size = matrix.shape[0]
         if not isinstance(matrix, ndarray) and prefers_dense(size, matrix.nnz):
             matrix = matrix.toarray()
         if isinstance(matrix, ndarray):
             self.arrays = build_dense_arrays(matrix, square)
-            self.matrix: Matrix = self.arrays.dense[0]
+            self.matrix: NumpyMatrix = self.arrays.dense[0]
         else:
             self.arrays = _build_sparse_arrays(matrix, 16 * self._row_entries)
             self.matrix = matrix
 
 
-def select_greedy(matrix: Matrix, config: MMFConfig) -> list[RotationSequence]:
+def select_greedy(matrix: NumpyMatrix, config: MMFConfig) -> list[RotationSequence]:
     """Return one candidate sequence for each coupling weight."""
     weights = _choose_coupling_weights(matrix)
     select = _select_sequentially if config.n <= _SEQUENTIAL_SIZE else _select_in_stages
@@ -144,7 +144,7 @@ def select_greedy(matrix: Matrix, config: MMFConfig) -> list[RotationSequence]:
         return [select(matrix, config, coupling_weight=w, bar=bar) for w in weights]
 
 
-def select_random(matrix: Matrix, config: MMFConfig) -> RotationSequence:
+def select_random(matrix: NumpyMatrix, config: MMFConfig) -> RotationSequence:
     block = ActiveBlock(matrix, config)
     rng = np.random.default_rng(config.seed)
     total = config.num_rotations
@@ -195,7 +195,7 @@ def schedule_stages(tuples: ndarray, first_stage: ndarray) -> ndarray:
     return stage
 
 
-def _choose_coupling_weights(matrix: Matrix) -> list[float]:
+def _choose_coupling_weights(matrix: NumpyMatrix) -> list[float]:
     """Small weights suit matrices that factorize well, and large ones the others."""
     if matrix.shape[0] <= 64:  # more candidates reduce the error by under 3%
         return [0.02]
@@ -223,7 +223,7 @@ def _select_sequentially(
 
 
 def _select_in_stages(
-    matrix: Matrix, config: MMFConfig, coupling_weight: float, bar: tqdm
+    matrix: NumpyMatrix, config: MMFConfig, coupling_weight: float, bar: tqdm
 ) -> RotationSequence:
     block = ActiveBlock(matrix, config)
     score = np.full(config.n, -np.inf)

@@ -84,8 +84,8 @@ def find_blocks(
                     return -1
                 node[node_ptr[count] + d] = i
                 last_stage[i] = stage[e]
-            e = e + m * m
-            count = count + 1
+            e += m * m
+            count += 1
             weight_ptr[count] = e
             node_ptr[count] = node_ptr[count - 1] + m
     return count

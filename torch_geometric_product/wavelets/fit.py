@@ -114,7 +114,9 @@ def build_identity(num_nodes: int, dtype: np.dtype) -> Wavelets:
         dtype=dtype,
     )
     frequency = np.zeros(num_nodes, dtype)
-    return Wavelets(blocks, frequency, level=np.ones(num_nodes, np.int32), version=PAPER_VERSION)
+    return Wavelets(
+        blocks, frequency, level=np.ones(num_nodes, np.int32), version=PAPER_VERSION
+    )
 
 
 def validate_node_count(num_nodes: int) -> None:

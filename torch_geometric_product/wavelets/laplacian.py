@@ -10,7 +10,7 @@ from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._array_graph.sorting import group_pairs
 from torch_geometric_product._graph_io import Edges
 from torch_geometric_product._jit.arrays import to_array
-from torch_geometric_product.mmf.matrix import DENSE_SIZE, Matrix, sparse
+from torch_geometric_product.mmf.matrix import DENSE_SIZE, NumpyMatrix, sparse
 
 
 class UndirectedGraph(NamedTuple):
@@ -33,7 +33,7 @@ class Laplacian(NamedTuple):
         """An upper bound of the eigenvalues: twice the largest diagonal entry."""
         return 2 * float(self.matrix.value.max(initial=0)) * self.scale
 
-    def to_matrix(self) -> Matrix:
+    def to_matrix(self) -> NumpyMatrix:
         """Return ``matrix`` as an array if it is small, and otherwise for SciPy."""
         size = len(self.null_magnitude)
         row_ptr, col, value = self.matrix

@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch_geometric_product import ops
 from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product.mmf import MMF, fit_mmf
-from torch_geometric_product.mmf.matrix import Matrix, sparse
+from torch_geometric_product.mmf.matrix import NumpyMatrix, sparse
 from torch_geometric_product.wavelets.spectrum import ProjectedLaplacian
 from torch_geometric_product.wavelets.stages import PAPER_VERSION, Wavelets
 
@@ -24,7 +24,7 @@ _DIFFUSION_ROW_ENTRIES = 64  # that each row of a sparse diffusion matrix keeps
 
 
 def fit_paper(
-    laplacian: Matrix, *, matrix: str, dtype: np.dtype, options: dict[str, Any]
+    laplacian: NumpyMatrix, *, matrix: str, dtype: np.dtype, options: dict[str, Any]
 ) -> Wavelets:
     """Factorize ``laplacian``, or its diffusion matrix, as ``matrix`` selects."""
     size = laplacian.shape[0]
@@ -58,7 +58,9 @@ def _adapt_sizes(options: dict[str, Any], size: int) -> dict[str, Any]:
     return options
 
 
-def _project_laplacian(laplacian: Matrix, blocks: ops.Blocks) -> ProjectedLaplacian:
+def _project_laplacian(
+    laplacian: NumpyMatrix, blocks: ops.Blocks
+) -> ProjectedLaplacian:
     dtype = to_array(blocks.weight).dtype
     laplacian = laplacian.astype(dtype)
 
@@ -108,7 +110,7 @@ def _compute_frequencies(projected: ProjectedLaplacian, size: int) -> ndarray:
     return projected.compute_diagonal(np.arange(size), sign, probe_count).clip(max=2)
 
 
-def _build_diffusion_matrix(laplacian: Matrix) -> Matrix:
+def _build_diffusion_matrix(laplacian: NumpyMatrix) -> NumpyMatrix:
     """Return a power of the lazy walk ``I - L / 2``, pruned if ``L`` is sparse.
 
     It has the eigenvectors of L, but an error on the smooth ones costs far more.

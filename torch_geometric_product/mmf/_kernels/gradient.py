@@ -181,7 +181,9 @@ def _multiply_matrix(
         for p in range(problem.matrix.row_ptr[node], problem.matrix.row_ptr[node + 1]):
             other = problem.matrix.col[p]
             _store_row(
-                y, other, _load_row(y, other) + _broadcast(problem.matrix.value[p]) * row
+                y,
+                other,
+                _load_row(y, other) + _broadcast(problem.matrix.value[p]) * row,
             )
             image_size = _extend_support(workspace, np.int64(other), image_size)
     return image_size

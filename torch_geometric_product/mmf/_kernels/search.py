@@ -24,7 +24,7 @@ from torch_geometric_product.mmf._kernels.workspace import (
     SearchWorkspace,
     clear_slots,
     gather_blocks,
-    gather_rows,
+    load_member_rows,
 )
 
 SCORING_SIZE = 4  # a tuple of this size ranks the pivots nearly as well as a full one
@@ -137,7 +137,7 @@ def grow_tuple(
         vector[0, 0] = 1.0
         while node >= 0:
             if size < k - 1 and members[size] != node:
-                used = gather_rows(active, workspace, size, node, used)
+                used = load_member_rows(active, workspace, size, node, used)
             members[size] = node
             coupling += _extend_blocks(active, workspace, size, node)
             size += 1

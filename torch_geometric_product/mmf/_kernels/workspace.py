@@ -60,7 +60,7 @@ class SearchWorkspace(NamedTuple):
 
 
 @fast_helper
-def gather_rows(
+def load_member_rows(
     active: ActiveArrays, workspace: SearchWorkspace, member: int, node: int, used: int
 ) -> int:
     """Load the rows of ``node``, and return the new number of ``used`` slots."""

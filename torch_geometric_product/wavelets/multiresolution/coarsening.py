@@ -22,7 +22,7 @@ _PRUNE_DECAY = 0.8  # of the tolerance, at each of the first levels
 _CHAIN_LENGTH = 40  # more constraints on one target are reduced as a tree
 
 
-class _ActiveBlock:
+class _CoarseLaplacian:
     """The pruned block of Wᵀ L W on the coordinates that are not yet eliminated."""
 
     def __init__(
@@ -129,25 +129,27 @@ def select_rotations(
     unused = entries_per_node * size - core_size**2 - 4 * (size - core_size)
     budget = int(unused[is_large].sum()) // 4
     level_count = int(depth.max())
-    block = _ActiveBlock(
+    coarse = _CoarseLaplacian(
         matrix, diagonal=diagonal, null=null, rotation_capacity=n + budget
     )
     is_mother = np.zeros(n, bool)
     frequency = diagonal.copy()
     if level_count and not is_large.all():
-        block.coarsen(block.nodes, is_large[component])
+        coarse.coarsen(coarse.nodes, is_large[component])
     for level in range(1, level_count + 1):
         fraction = (1 - _QUOTA_DECAY) / (1 - _QUOTA_DECAY ** (level_count - level + 1))
         tolerance = _PRUNE_TOLERANCE * _PRUNE_DECAY ** min(level - 1, 3)
-        budget -= block.decouple(int(fraction * budget), tolerance)
-        label = component[block.nodes]
-        target = block.constrain(label, -(size // -(2**level))[label])
+        budget -= coarse.decouple(int(fraction * budget), tolerance)
+        label = component[coarse.nodes]
+        target = coarse.constrain(label, -(size // -(2**level))[label])
         is_coarse = target == np.arange(len(target))
-        is_mother[block.nodes] = ~is_coarse
-        frequency[block.nodes] = block.diagonal
+        is_mother[coarse.nodes] = ~is_coarse
+        frequency[coarse.nodes] = coarse.diagonal
         if level < level_count:
-            block.coarsen(target, is_coarse & (depth[label] > level))
-    givens = GivensSequence(*(array[: block.rotation_count] for array in block.givens))
+            coarse.coarsen(target, is_coarse & (depth[label] > level))
+    givens = GivensSequence(
+        *(array[: coarse.rotation_count] for array in coarse.givens)
+    )
     return givens, is_mother, np.maximum(frequency, 0)
 
 
