@@ -49,10 +49,11 @@ def build_config(
         _validate_bound("drop", drop, limit=max(n - 1, 1), reason="the matrix size - 1")
         k = k or max(min(default_k, n // 2 + drop), drop + 1)
         core_size = min(n, max(min(math.isqrt(n), 256), k - drop))
-    core_size = validate_integer(
-        core_size, "core_size", min(n, 1), maximum=MAX_DENSE_CORE_SIZE
-    )
+    core_size = validate_integer(core_size, "core_size", min(n, 1))
     _validate_bound("core_size", core_size, limit=n, reason="the matrix size")
+    _validate_bound(
+        "core_size", core_size, limit=MAX_DENSE_CORE_SIZE, reason="as the core is dense"
+    )
     count = (n - core_size) // drop
     last_active = n - (count - 1) * drop  # active coordinates at the last rotation
     k = k or max(min(default_k, last_active), drop + 1)
