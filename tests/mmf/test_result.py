@@ -216,3 +216,12 @@ def test_pickle_of_format_2_drops_the_cached_inverse(mmf):
     loaded.__setstate__(state | {"_core_inverse": cache_class(None, None, None)})
     assert vars(loaded).keys() == state.keys()
     assert_close(loaded.solve(loaded @ torch.ones(14)), torch.ones(14).double())
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype"), [(1e-312, np.float64), (1e-40, np.float32), (1e300, np.float64)]
+)
+def test_solve_at_extreme_scales(scale, dtype):
+    diagonal = scale * np.array([1, 2, 4, 8, 16], dtype)
+    solution = fit_mmf(np.diag(diagonal), steps=0).solve(diagonal)
+    np.testing.assert_allclose(solution, 1, rtol=1e-4)

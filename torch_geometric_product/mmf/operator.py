@@ -38,12 +38,13 @@ class MMFOperator:
         return self._apply_in_basis(x, self._tensors["diagonal"], self._tensors["core"])
 
     def solve(self, x: Tensor) -> Tensor:
-        return self._apply_in_basis(x, *self._inverse)
+        scale, diagonal, core = self._inverse
+        return self._apply_in_basis(x / scale, diagonal, core)
 
     @functools.cached_property
     @torch.inference_mode(False)
-    def _inverse(self) -> tuple[Tensor, Tensor]:
-        """The diagonal and the core of H⁻¹."""
+    def _inverse(self) -> tuple[float, Tensor, Tensor]:
+        """‖H‖, and the diagonal and core of ‖H‖ H⁻¹, which cannot overflow."""
         core = self._tensors["core"]
         core_eigenvalues, vectors = torch.linalg.eigh(core.double())
         eigenvalues = self._tensors["diagonal"].double()
@@ -51,13 +52,14 @@ class MMFOperator:
             0, self._tensors["core_index"], core_eigenvalues
         )
         magnitude = to_array(eigenvalues.abs())
-        tolerance = 8 * torch.finfo(core.dtype).eps * magnitude.max(initial=0)
-        if not (magnitude > tolerance).all():
+        scale = float(magnitude.max(initial=0))
+        if not (magnitude > 8 * torch.finfo(core.dtype).eps * scale).all():
             raise ValueError(
                 f"the MMF is singular: |eigenvalue| ranges from {magnitude.min():.3g} "
-                f"to {magnitude.max():.3g}; factorize matrix + shift * I instead"
+                f"to {scale:.3g}; factorize matrix + shift * I instead"
             )
-        return 1 / eigenvalues, (vectors / core_eigenvalues) @ vectors.T
+        inverse = (vectors / (core_eigenvalues / scale)) @ vectors.T
+        return scale, 1 / (eigenvalues / scale), inverse
 
     def _apply_in_basis(self, x: Tensor, gain: Tensor, core: Tensor) -> Tensor:
         """Multiply the core's coefficients by ``core``, and the others by ``gain``."""
