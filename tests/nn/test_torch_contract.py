@@ -73,7 +73,13 @@ def test_compiles_whole_and_once_for_all_batch_sizes(name, device):
         torch._dynamo.mark_dynamic(x, 0)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             y = compiled(x)
-        assert_same_function(y, model(x), [x, *model.parameters()])
+        expected = model(x)
+        assert_same_values(y, expected)
+        inputs = [x, *model.parameters()]
+        assert_same_values(  # a compiled graph cannot be retained
+            torch.autograd.grad(y.square().sum(), inputs),
+            torch.autograd.grad(expected.square().sum(), inputs),
+        )
 
 
 def test_func_grad_and_per_sample_gradients(model, x, backend):
