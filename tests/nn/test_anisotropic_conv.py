@@ -138,7 +138,9 @@ def test_isotropic_with_and_without_the_built_product(normalization, monkeypatch
     graph[1].weight.mul_(3)
     expected = compute_anisotropic(conv, x, graph)
     assert_same_function(conv(x, graph), expected, [x, conv.weight])
-    monkeypatch.setattr("torch_geometric_product.nn._isotropic._MAX_CACHED_SIZE", 0)
+    monkeypatch.setattr(
+        "torch_geometric_product.product.domains.isotropic._MAX_CACHED_SIZE", 0
+    )
     assert_same_function(conv(x, graph), expected, [x, conv.weight])
 
 

@@ -15,10 +15,10 @@ from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product import ops
 from torch_geometric_product.nn import AnisotropicConv
-from torch_geometric_product.nn._adjacency import SparseAdjacency, read_adjacency
-from torch_geometric_product.nn._fused_convs import is_unmodified
-from torch_geometric_product.nn._normalization import SHIFTS
+from torch_geometric_product.nn._executors.linear import is_unmodified
 from torch_geometric_product.product import Factor, NearProductGraph, ProductGraph
+from torch_geometric_product.product.adjacency import SparseAdjacency, read_adjacency
+from torch_geometric_product.product.normalization import SHIFTS
 
 _kernels = LazyLoader("_kernels", globals(), "torch_geometric_product.models._kernels")
 

@@ -22,15 +22,19 @@ from torch_geometric_product._validation import (
     validate_signal,
 )
 from torch_geometric_product.nn._base import Layer, check_input, is_lazy, materialize
-from torch_geometric_product.nn._inputs import AnyFactor, SignalLayout, read_layout
-from torch_geometric_product.nn._isotropic import (
+from torch_geometric_product.product import ProductGraph
+from torch_geometric_product.product.dilation import build_shift_matrix, can_dilate
+from torch_geometric_product.product.domains.edge_index import (
+    AnyFactor,
+    SignalLayout,
+    read_layout,
+)
+from torch_geometric_product.product.domains.isotropic import (
     build_product_shift,
     get_product_factor,
 )
-from torch_geometric_product.nn._normalization import SHIFTS, check_undirected
-from torch_geometric_product.nn._sharding import accept_dtensor
-from torch_geometric_product.nn._shift import build_shift_matrix, can_dilate
-from torch_geometric_product.product import ProductGraph
+from torch_geometric_product.product.domains.sharded import accept_dtensor
+from torch_geometric_product.product.normalization import SHIFTS, check_undirected
 
 _DEGREE_ONE = ops.Polynomial(((1,),), (0,), (False,))
 

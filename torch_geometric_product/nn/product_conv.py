@@ -24,18 +24,25 @@ from torch_geometric_product.nn._base import (
     Layer,
     check_dtype_and_device,
 )
-from torch_geometric_product.nn._conv_signature import infer_channels, read_signature
-from torch_geometric_product.nn._fused_convs import check_same_channels
-from torch_geometric_product.nn._inputs import SignalLayout, read_layout
-from torch_geometric_product.nn._sequences import (
+from torch_geometric_product.nn._executors import (
+    Step,
+    apply_factor_convs,
+    check_channels,
+)
+from torch_geometric_product.nn._executors.linear import check_same_channels
+from torch_geometric_product.nn._executors.signature import (
+    infer_channels,
+    read_signature,
+)
+from torch_geometric_product.nn._ordering import (
     AxisSequence,
     list_sequences,
     validate_sequences,
 )
-from torch_geometric_product.nn._sharding import accept_dtensor
-from torch_geometric_product.nn._step import Step, apply_factor_convs, check_channels
 from torch_geometric_product.nn.axis_module import AxisModule
 from torch_geometric_product.product import ProductGraph
+from torch_geometric_product.product.domains.edge_index import SignalLayout, read_layout
+from torch_geometric_product.product.domains.sharded import accept_dtensor
 
 type Entry = Module | Sequence[Module] | None
 

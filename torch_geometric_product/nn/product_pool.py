@@ -21,8 +21,8 @@ from torch_geometric_product._validation import (
     validate_integer,
     validate_signal,
 )
-from torch_geometric_product.nn._inputs import read_shared_layout
 from torch_geometric_product.product import Factor, NearProductGraph, ProductGraph
+from torch_geometric_product.product.domains.edge_index import read_shared_layout
 from torch_geometric_product.product.node_order import NodeOrder
 
 

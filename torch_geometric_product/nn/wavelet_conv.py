@@ -27,7 +27,7 @@ from torch_geometric_product._validation import (
     validate_signal,
 )
 from torch_geometric_product.nn._base import Layer, check_input, is_lazy, materialize
-from torch_geometric_product.nn._sharding import (
+from torch_geometric_product.product.domains.sharded import (
     ShardedOrder,
     Sharding,
     accept_dtensor,

@@ -28,7 +28,7 @@ from torch_geometric_product._validation import (
     validate_graph_size,
     validate_integer,
 )
-from torch_geometric_product.product._factor_input import (
+from torch_geometric_product.product._factor_arguments import (
     is_dense_matrix,
     is_edge_index,
     read_factor_input,

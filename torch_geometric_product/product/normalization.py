@@ -17,8 +17,8 @@ from torch_geometric_product._compat import (
     is_func_transform_active,
     is_tracing,
 )
-from torch_geometric_product.nn._adjacency import Adjacency, End, read_adjacency
-from torch_geometric_product.nn._inputs import AnyFactor, EdgeSubset
+from torch_geometric_product.product.adjacency import Adjacency, End, read_adjacency
+from torch_geometric_product.product.domains.edge_index import AnyFactor, EdgeSubset
 
 type Ends = dict[End, End]
 """For each end of an edge that is normalized, the end whose weights give its degree."""

@@ -13,7 +13,7 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from torch_geometric_product._compat import is_compiled_module
 from torch_geometric_product.nn._base import is_graph_norm
-from torch_geometric_product.nn._fused_convs import FILTER_CONVS, LINEAR_TYPES
+from torch_geometric_product.nn._executors.linear import FILTER_CONVS, LINEAR_TYPES
 
 ATTENTION_CONVS = (pyg.GATConv, pyg.GATv2Conv, pyg.TransformerConv)
 

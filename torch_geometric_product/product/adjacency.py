@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric_product import ops
 from torch_geometric_product._graph_io import Edges
 from torch_geometric_product._validation import validate_graph_size
-from torch_geometric_product.nn._inputs import AnyFactor
+from torch_geometric_product.product.domains.edge_index import AnyFactor
 
 type End = Literal["source", "target"]
 

@@ -8,25 +8,29 @@ from torch import Tensor
 
 from torch_geometric_product import ops
 from torch_geometric_product._compat import is_func_transform_active, is_tracing
-from torch_geometric_product.nn._adjacency import Adjacency, End, read_adjacency
-from torch_geometric_product.nn._inputs import AnyFactor, EdgeSubset, SignalLayout
-from torch_geometric_product.nn._normalization import (
+from torch_geometric_product.product import Factor, NearProductGraph
+from torch_geometric_product.product.adjacency import Adjacency, End, read_adjacency
+from torch_geometric_product.product.dilation import (
+    assemble_matrix,
+    build_shift_matrix,
+)
+from torch_geometric_product.product.domains.edge_index import (
+    AnyFactor,
+    EdgeSubset,
+    SignalLayout,
+)
+from torch_geometric_product.product.edges import (
+    build_product_edges,
+    concatenate_edges,
+    count_nodes_and_edges,
+)
+from torch_geometric_product.product.normalization import (
     SHIFT_ENDS,
     SHIFTS,
     Ends,
     Entries,
     detach_tiny_degrees,
     replace_zeros,
-)
-from torch_geometric_product.nn._shift import (
-    assemble_matrix,
-    build_shift_matrix,
-)
-from torch_geometric_product.product import Factor, NearProductGraph
-from torch_geometric_product.product.edges import (
-    build_product_edges,
-    concatenate_edges,
-    count_nodes_and_edges,
 )
 
 _MAX_CACHED_SIZE = 2**20  # nodes and edges: such a product takes about 70 MB

@@ -16,10 +16,17 @@ from torch.nn import Module
 from torch_geometric_product._compat import is_exporting, override_edge_mask
 from torch_geometric_product._graph_io import Edges
 from torch_geometric_product._validation import validate_graph_size
-from torch_geometric_product.nn._conv_signature import ATTENTION_CONVS, ConvSignature
-from torch_geometric_product.nn._fused_convs import get_lambda_max, is_unmodified
-from torch_geometric_product.nn._inputs import AnyFactor, EdgeSubset, SignalLayout
+from torch_geometric_product.nn._executors.linear import get_lambda_max, is_unmodified
+from torch_geometric_product.nn._executors.signature import (
+    ATTENTION_CONVS,
+    ConvSignature,
+)
 from torch_geometric_product.ops import get_accumulator_dtype
+from torch_geometric_product.product.domains.edge_index import (
+    AnyFactor,
+    EdgeSubset,
+    SignalLayout,
+)
 from torch_geometric_product.product.edges import copy_edges
 
 _CHUNK_NUMEL = 2**20  # elements in the messages of one call

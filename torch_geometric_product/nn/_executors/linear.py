@@ -18,14 +18,14 @@ from torch_geometric_product._compat import (
     initialize_lazy_linear,
 )
 from torch_geometric_product.nn._base import check_input
-from torch_geometric_product.nn._inputs import AnyFactor, SignalLayout
-from torch_geometric_product.nn._normalization import (
+from torch_geometric_product.product.dilation import build_shift_matrix
+from torch_geometric_product.product.domains.edge_index import AnyFactor, SignalLayout
+from torch_geometric_product.product.normalization import (
     Normalization,
     compute_aggregation,
     compute_gcn,
     compute_scaled_laplacian,
 )
-from torch_geometric_product.nn._shift import build_shift_matrix
 
 FILTER_CONVS = (pyg.GCNConv, pyg.SAGEConv, pyg.GraphConv, pyg.ChebConv)
 LINEAR_TYPES = (pyg.Linear, torch.nn.Linear)

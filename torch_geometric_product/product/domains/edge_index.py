@@ -21,12 +21,12 @@ from torch_geometric_product._graph_io import (
     read_matrix,
 )
 from torch_geometric_product._validation import validate_indices
-from torch_geometric_product.nn._sharding import (
+from torch_geometric_product.product import Factor, NearProductGraph, ProductGraph
+from torch_geometric_product.product.domains.sharded import (
     ShardedOrder,
     Sharding,
     read_sharded_order,
 )
-from torch_geometric_product.product import Factor, NearProductGraph, ProductGraph
 from torch_geometric_product.product.edges import build_chain, split_by_axis
 from torch_geometric_product.product.factor import AnyLengthPath
 from torch_geometric_product.product.near import SubsetOrder

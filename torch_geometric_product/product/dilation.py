@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from torch_geometric_product import ops
-from torch_geometric_product.nn._adjacency import (
+from torch_geometric_product.product.adjacency import (
     Adjacency,
     DenseAdjacency,
     SparseAdjacency,
     read_adjacency,
 )
-from torch_geometric_product.nn._inputs import AnyFactor, EdgeSubset
-from torch_geometric_product.nn._normalization import AS_GIVEN, Entries, Normalization
+from torch_geometric_product.product.domains.edge_index import AnyFactor, EdgeSubset
+from torch_geometric_product.product.normalization import (
+    AS_GIVEN,
+    Entries,
+    Normalization,
+)
 
 
 def build_shift_matrix(

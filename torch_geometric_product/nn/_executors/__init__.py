@@ -5,18 +5,21 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric import nn as pyg
 
-from torch_geometric_product.nn._conv_signature import infer_channels, read_signature
-from torch_geometric_product.nn._fused_convs import (
+from torch_geometric_product.nn._executors.generic import apply_generic_conv
+from torch_geometric_product.nn._executors.linear import (
     apply_filters,
     apply_gin,
     check_same_channels,
     is_fusable,
     read_filter,
 )
-from torch_geometric_product.nn._generic_convs import apply_generic_conv
-from torch_geometric_product.nn._inputs import SignalLayout
-from torch_geometric_product.nn._sharding import Sharding
+from torch_geometric_product.nn._executors.signature import (
+    infer_channels,
+    read_signature,
+)
 from torch_geometric_product.nn.axis_module import AxisModule
+from torch_geometric_product.product.domains.edge_index import SignalLayout
+from torch_geometric_product.product.domains.sharded import Sharding
 
 type Step = list[tuple[int, Module]]
 """Each conv with its axis. One more axis stands for the off-axis edges."""

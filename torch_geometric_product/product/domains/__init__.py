@@ -1,0 +1,1 @@
+"""The domains of signals: how each kind of graph acts on a signal."""
