@@ -36,7 +36,7 @@ def build_adjacency(graph, self_loops=False):
     """Return ``A[source, target]`` of a Factor or a Data."""
     if getattr(graph, "is_dense", False):  # its zeros have gradients too
         matrix = graph.weight.double()
-        matrix = matrix.t() if graph._is_transposed else matrix
+        matrix = matrix.t() if graph._arguments["is_transposed"] else matrix
     else:
         source, target = graph.edge_index
         weight = (

@@ -8,6 +8,7 @@ import ctypes
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -52,6 +53,11 @@ def is_tracing() -> bool:
     )
 
 
+def is_strict_tracing() -> bool:
+    """While tracing, return whether every operator must be part of the trace."""
+    return torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting()
+
+
 def is_exporting() -> bool:
     """Return whether ``torch.export`` or ``torch.jit.trace`` is running."""
     if torch.compiler.is_compiling():
@@ -76,7 +82,35 @@ def is_vectorized_gradient(grad: Tensor) -> bool:
 
 def get_version(tensor: Tensor) -> int:
     """Return the number of in-place changes, which inference tensors do not count."""
-    return 0 if tensor.is_inference() else tensor._version
+    if tensor.is_inference():
+        return 0
+    return tensor._version
+
+
+def is_dtensor(value: object) -> bool:
+    """Test for a ``DTensor`` without ``torch.distributed``, which some builds lack."""
+    return type(value).__name__ == "DTensor"
+
+
+class _DLPackExporter:
+    """Skips the checks of ``Tensor.__dlpack__``, which triple the time of a view."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **_: object) -> object:
+        return torch._C._to_dlpack_versioned(self.tensor)
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    """Return a view of a CPU tensor.
+
+    ``Tensor.numpy`` would make the storage non-resizable, and FSDP2 and PyG's
+    reversible blocks free a tensor by resizing its storage.
+    """
+    return np.from_dlpack(_DLPackExporter(tensor.resolve_neg()))  # type: ignore[arg-type]
 
 
 def find_openmp_parallel() -> Callable[..., None] | None:
@@ -125,6 +159,10 @@ def has_overridden_methods(module: Module) -> bool:
     return function is not getattr(type(module), "_jinja_propagate", module)
 
 
+def is_unmodified(module: Module) -> bool:
+    return not has_hooks(module) and not has_overridden_methods(module)
+
+
 def is_compiled_module(module: Module) -> bool:
     """Return whether ``module`` is the wrapper that ``torch.compile`` returns."""
     return "_orig_mod" in module._modules
@@ -133,6 +171,17 @@ def is_compiled_module(module: Module) -> bool:
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fail if a boolean scalar is false, without waiting for the device."""
     torch._assert_async(condition, message)
+
+
+def check_tensor(condition: Tensor, message: str, may_synchronize: bool) -> None:
+    """Raise a ``ValueError`` if a boolean scalar is false.
+
+    Where the host must not read the scalar, the device checks it instead.
+    """
+    if is_tracing() or condition.is_meta or not (condition.is_cpu or may_synchronize):
+        assert_on_device(condition, message)
+    elif not torch.func.debug_unwrap(condition).all():  # all samples of a vmap
+        raise ValueError(message)
 
 
 def reset_attention(module: Module) -> None:
@@ -152,7 +201,9 @@ def get_edge_mask(conv: MessagePassing) -> Tensor | None:
     """Return the scale that a running ``Explainer`` gives each edge's message."""
     if not conv._explain or conv._edge_mask is None:
         return None
-    return conv._edge_mask.sigmoid() if conv._apply_sigmoid else conv._edge_mask
+    if conv._apply_sigmoid:
+        return conv._edge_mask.sigmoid()
+    return conv._edge_mask
 
 
 @contextlib.contextmanager

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch_geometric.typing import SparseTensor
+
+from torch_geometric_product._compat import is_dtensor
 
 
 def validate_integer(
@@ -52,7 +53,8 @@ def validate_indices(value: Any, name: str) -> Tensor:
     index = to_tensor(value, name)
     if hasattr(index, "as_tensor"):  # PyG's EdgeIndex
         index = index.as_tensor()
-    index = index if index.layout == torch.strided else index.to_dense()
+    if index.layout != torch.strided:
+        index = index.to_dense()
     if (
         index.dtype == torch.bool
         or index.is_complex()
@@ -65,8 +67,8 @@ def validate_indices(value: Any, name: str) -> Tensor:
     return index.long()
 
 
-def validate_edge_index(value: Any, num_nodes: int | None) -> tuple[Tensor, int]:
-    """Return the ``[2, E]`` index and the number of nodes, which ``None`` infers."""
+def to_edge_index(value: Any) -> Tensor:
+    """Return an int64 tensor ``[2, E]``, without reading its values."""
     index = validate_indices(value, "edge_index")
     if index.numel() == 0:
         index = index.reshape(2, 0)
@@ -75,10 +77,16 @@ def validate_edge_index(value: Any, num_nodes: int | None) -> tuple[Tensor, int]
             f"edge_index must have shape [2, num_edges], but has {list(index.shape)}; "
             "if each row is an edge, pass edge_index.t()"
         )
+    return index
+
+
+def validate_edge_index(value: Any, num_nodes: int | None) -> tuple[Tensor, int]:
+    """Return the ``[2, E]`` index and the number of nodes, which ``None`` infers."""
+    index = to_edge_index(value)
     low, high = map(int, index.aminmax()) if index.numel() else (0, -1)
-    num_nodes = (
-        high + 1 if num_nodes is None else validate_integer(num_nodes, "num_nodes")
-    )
+    if num_nodes is None:
+        num_nodes = max(high + 1, 0)
+    num_nodes = validate_integer(num_nodes, "num_nodes")
     if low < 0 or high >= num_nodes:
         raise ValueError(
             f"edge_index holds node {low if low < 0 else high:,}, which is out of "
@@ -87,10 +95,10 @@ def validate_edge_index(value: Any, num_nodes: int | None) -> tuple[Tensor, int]
     return index, num_nodes
 
 
-def validate_edge_weight(
+def to_edge_weight(
     value: Any, num_edges: int, name: str = "edge_weight"
 ) -> Tensor | None:
-    """Return finite floating-point weights of shape ``[E]``."""
+    """Return floating-point weights of shape ``[E]``, without reading their values."""
     if value is None:
         return None
     weight = to_tensor(value, name)
@@ -105,12 +113,24 @@ def validate_edge_weight(
         raise TypeError(f"{name} must be real, but is {weight.dtype}")
     if not weight.is_floating_point():
         weight = weight.to(torch.get_default_dtype())
+    if weight.dim() == 2:
+        return weight[:, 0]
+    return weight
+
+
+def validate_edge_weight(
+    value: Any, num_edges: int, name: str = "edge_weight"
+) -> Tensor | None:
+    """Return finite floating-point weights of shape ``[E]``."""
+    weight = to_edge_weight(value, num_edges, name)
+    if weight is None or num_edges == 0:
+        return weight
     # The extremes show any NaN or infinity, in one pass and with no temporary.
-    if num_edges and not all(map(math.isfinite, weight.detach().aminmax())):
+    if not all(map(math.isfinite, weight.detach().aminmax())):
         raise ValueError(
             f"{name} holds NaN or infinite values; replace them or remove those edges"
         )
-    return weight if weight.dim() == 1 else weight[:, 0]
+    return weight
 
 
 def validate_edge_attr(value: Any, num_edges: int) -> Tensor | None:
@@ -143,7 +163,7 @@ def validate_signal(x: object, name: str = "x", allow_dtensor: bool = False) -> 
 
 
 def reject_dtensor(value: object, name: str) -> None:
-    if type(value) is DTensor:
+    if is_dtensor(value):
         raise TypeError(
             f"{name} is a DTensor, which only AnisotropicConv, ProductConv and "
             "WaveletConv accept, and only if their x is one; pass a plain tensor"

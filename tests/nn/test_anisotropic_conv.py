@@ -244,19 +244,6 @@ def test_learnable_factors_are_never_stale(wrap):
     assert_same_function(conv(x, graph), compute_anisotropic(conv, x, graph), [weight])
 
 
-def test_editing_a_constant_factor_invalidates_its_cache():
-    graph, conv, x = (
-        sample_graph(4, 3),
-        randomize_parameters(AnisotropicConv(2, 2)),
-        sample_signal(12, 2),
-    )
-    conv(x, graph)
-    graph[0].edge_weight.pow_(3)
-    assert_close(conv(x, graph), compute_anisotropic(conv, x, graph))
-    graph[0].weight = graph[0].weight.sqrt()
-    assert_close(conv(x, graph), compute_anisotropic(conv, x, graph))
-
-
 def test_a_factor_can_be_learned():
     truth = sample_graph(5, 3)
     conv = randomize_parameters(AnisotropicConv(2, 2)).requires_grad_(False)
@@ -317,7 +304,7 @@ X = torch.zeros(12, 2)
         ((X.long(), GRID), "x must be a floating-point"),
         ((X.double(), GRID), "x is torch.float64"),
         ((X, ProductGraph.grid(3, 2, 2)), "made for 2 factors"),
-        ((X, GRID, torch.ones(34)), "go with an edge_index"),
+        ((X, GRID, torch.ones(34)), "goes with an edge_index"),
         ((X, GRID.to_data()), "must be a ProductGraph, an edge_index"),
         ((X, EDGES), "needs node_coord"),
         ((X, EDGES, None, COORD[:, :1]), r"node_coord must have shape \[12, 2\]"),

@@ -14,6 +14,7 @@ from tests.oracles import (
 from torch_geometric_product import AdaptiveFactor, Factor, ProductGraph
 from torch_geometric_product.models import ProductGNN
 from torch_geometric_product.nn import AnisotropicConv, ProductConv
+from torch_geometric_product.product.adjacency import DenseAdjacency
 
 TIME = Factor.path(4, directed=True)
 NORMALIZATIONS = ["sym", "rw", "adjacency", None]
@@ -83,7 +84,7 @@ def test_gradients_equal_the_dense_formula(
     options = {"normalization": normalization, "isotropic": isotropic}
     conv = randomize_parameters(AnisotropicConv(2, 3, bidirectional=True, **options))
     x = torch.randn(2, 24, 2, dtype=torch.float64, requires_grad=True)
-    monkeypatch.setattr(Factor, "_list_matrix_entries", None)
+    monkeypatch.setattr(DenseAdjacency, "get_edges", None)
     for graph in (ProductGraph(TIME, factor), ProductGraph(factor, TIME)):
         inputs = [x, conv.weight, *factor.parameters()]
         assert_same_function(
@@ -198,3 +199,39 @@ def test_autocast_leaves_the_cached_matrix_exact():
     with torch.autocast("cpu", torch.bfloat16):
         conv(x, graph)
     assert_close(conv(x, graph), conv(x, fresh))
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("normalization", NORMALIZATIONS)
+@pytest.mark.parametrize("name", ["anisotropic", "isotropic", "composition"])
+def test_one_matrix_for_each_step(name, normalization, batch_size, backend):
+    """The edge_index call has no restriction on which edges each step has."""
+    options = {"normalization": normalization, "isotropic": name == "isotropic"}
+    conv = AnisotropicConv(3, 2, bidirectional=True, **options)
+    if name == "composition":
+        conv = ProductConv([pyg.GraphConv(3, 3), pyg.GCNConv(3, 2)], name)
+    conv = randomize_parameters(conv)
+    matrices = sample_matrix(batch_size, 4, 5, 5).detach() * (1 - torch.eye(5))
+    x = torch.randn(3, 2, 20, 3, dtype=torch.float64, requires_grad=True)
+    coord = ProductGraph.grid(4, 5).to_data().node_coord
+    expected = []
+    for z, steps in zip(x, matrices.expand(3, -1, -1, -1), strict=True):
+        matrix = torch.block_diag(*steps) + torch.ones(15).diag(5)
+        index = matrix.nonzero().t()
+        expected.append(conv(z, index, matrix[*index], coord))
+    actual = conv(x, ProductGraph(TIME, matrices))
+    assert_same_function(actual, torch.stack(expected), [x, *conv.parameters()])
+
+
+def test_matrices_for_each_step_have_gradients():
+    conv = randomize_parameters(AnisotropicConv(1, 1))
+    x = torch.randn(2, 4, 2, 1, dtype=torch.float64)
+    matrices = (torch.rand(1, 4, 2, 2, dtype=torch.float64) + 1).requires_grad_()
+    assert torch.autograd.gradcheck(lambda m: conv(x, ProductGraph(TIME, m)), matrices)
+
+
+def test_matrices_for_each_step_need_a_preceding_axis_of_steps():
+    matrices = torch.rand(1, 3, 5, 5)
+    for factors in [(TIME, matrices), (matrices, TIME)]:
+        with pytest.raises(ValueError, match="a factor of 3 nodes right before it"):
+            AnisotropicConv(3, 3)(torch.randn(2, 20, 3), ProductGraph(*factors))

@@ -27,7 +27,6 @@ from torch_geometric_product.nn import (
     AnisotropicConv,
     AxisModule,
     ProductConv,
-    ProductPool,
 )
 
 LAYERS = {
@@ -113,13 +112,13 @@ def test_large_signal_moves_between_flat_and_grid_form(dtype, backend):
     assert_close(batched, seeds * mask[..., None])
 
 
-def test_subgraph_keeps_node_order_and_follows_weights():
+def test_subgraph_keeps_node_order_and_agrees_with_its_factors():
     data = sample_graph(4, 5).to_data().subgraph(torch.randperm(20))
     graph, mask = ProductGraph.from_data(data), torch.rand(4, 5) < 0.7
     subgraph, conv = graph.subgraph(mask), randomize_parameters(AnisotropicConv(3, 3))
     is_kept, x = mask[*data.node_coord.t()], create_signal(int(mask.sum()))
     assert_close(conv(x, subgraph), call_on_edges(conv, x, data.subgraph(is_kept)))
-    graph[0].weight.mul_(torch.rand_like(graph[0].weight))
+    graph[0].weight.mul_(torch.rand_like(graph[0].weight))  # which is a copy
     expected = call_on_edges(conv, x, graph.to_data().subgraph(is_kept))
     assert_close(conv(x, subgraph), expected)
     assert_close(call_on_edges(conv, x, subgraph.to_data()), expected)
@@ -268,8 +267,8 @@ def test_unsupported_inputs_raise():
             ProductGraph(factor, Factor.path(3)).subgraph(mask)
     with pytest.raises(ValueError, match="exact product"):
         WaveletBasis.from_product(grid.subgraph(mask))
-    with pytest.raises(ValueError, match="exact product"):
-        ProductPool(grid.subgraph(mask), [2, 2])
+    with pytest.raises(ValueError, match="one mask for each sample"):
+        grid.subgraph(mask.expand(4, 2, 3))
     conv = ProductConv([AxisModule(torch.nn.Identity()), None])
     with pytest.raises(ValueError, match="fibers of equal length"):
         conv(torch.ones(2, 1), grid.subgraph(mask))

@@ -16,7 +16,8 @@ from tests.oracles import (
     sample_graph,
 )
 from torch_geometric_product import Factor, ProductGraph
-from torch_geometric_product.nn import ProductConv, _generic_convs
+from torch_geometric_product.nn import ProductConv
+from torch_geometric_product.nn._executors import generic
 
 C = 4
 
@@ -186,7 +187,7 @@ def test_a_sum_of_different_convs():
 
 @pytest.mark.parametrize("name", FUSED)
 def test_known_convs_build_no_edges(name, monkeypatch):
-    monkeypatch.setattr(_generic_convs, "copy_edges", None)
+    monkeypatch.setattr(generic, "copy_edges", None)
     layer = ProductConv([FUSED[name][0](), FUSED[name][0]()])
     assert layer(torch.randn(2, 3, 4, 5, C), sample_graph(4, 5)).shape == (
         2,

@@ -185,3 +185,58 @@ def test_calls_raise_on_a_signal_of_the_other_graph():
         pool(torch.randn(2, 5, 1))
     with pytest.raises(ValueError, match=r"\(2, 5\)"):
         pool.unpool(torch.randn(4, 5, 1))
+
+
+@pytest.mark.parametrize("reduce", ["mean", "sum", "max"])
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_subgraph_reduces_over_its_kept_cells(reduce, is_flat):
+    is_kept = torch.ones(4, 6, dtype=torch.bool)
+    is_kept[0, :3] = is_kept[2:, 4:] = False
+    x = torch.randn(3, 4, 6, 2).masked_fill(~is_kept[..., None], torch.nan)
+    windows = x.view(3, 2, 2, 3, 2, 2)
+    expected = {
+        "mean": windows.nanmean((2, 4)),
+        "sum": windows.nansum((2, 4)),
+        "max": windows.nan_to_num(-torch.inf).amax((2, 4)),
+    }[reduce]
+    expected[:, 1, 2] = 0  # this cluster has no cell
+    pool = ProductPool(ProductGraph.grid(4, 6).subgraph(is_kept), [2, 2], reduce)
+    restored = expected.repeat_interleave(2, 1).repeat_interleave(2, 2)
+    restored = restored * is_kept[..., None]
+    if is_flat:
+        x = x[:, is_kept]
+        expected = expected.flatten(1, 2)[:, :5]
+        restored = restored[:, is_kept]
+    assert (pool.graph.shape, pool.graph.num_nodes) == ((2, 3), 5)
+    assert_close(pool(x), expected)
+    assert_close(pool.unpool(pool(x)), restored)
+
+
+def test_unpool_is_causal_on_a_subgraph():
+    graph = ProductGraph(Factor.path(6, directed=True), Factor.path(2))
+    is_kept = torch.ones(6, 2, dtype=torch.bool)
+    is_kept[2:4, 1] = False
+    pool = ProductPool(graph.subgraph(is_kept), {0: 2}, "max")
+    step = torch.arange(1.0, 7).view(6, 1, 1).expand(6, 2, 1)
+    actual = pool.unpool(pool(step))[..., 0].t()
+    assert actual.tolist() == [[0, 2, 2, 4, 4, 6], [0, 2, 0, 0, 0, 6]]
+
+
+def test_unpool_asks_for_like_if_the_form_is_ambiguous():
+    graph = ProductGraph(time=Factor.path(12, directed=True), road=Factor.cycle(5))
+    pool = ProductPool(graph, {"time": 12})
+    assert pool.unpool(pool(torch.randn(2, 60, 3))).shape == (2, 60, 3)
+    x = torch.randn(1, 60, 3)
+    assert pool.unpool(pool(x), x).shape == (1, 60, 3)
+    with pytest.raises(ValueError, match="as like"):
+        pool.unpool(pool(x))
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_pooled_low_rank_factor_stays_low_rank(dilation):
+    conv = AnisotropicConv(1, 2, 2, 1, normalization="adjacency", dilation=dilation)
+    coarse = ProductPool(ProductGraph(AdaptiveFactor(10, low_rank=True)), [2]).graph
+    x = torch.randn(5, 1)
+    assert_close(conv(x, coarse), conv(x, ProductGraph(coarse[0].weight)))
+    large = ProductPool(ProductGraph(AdaptiveFactor(200_000, 2, low_rank=True)), [2])
+    assert conv(torch.randn(100_000, 1), large.graph).isfinite().all()

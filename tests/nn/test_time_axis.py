@@ -15,6 +15,8 @@ from tests.oracles import (
 )
 from torch_geometric_product import AdaptiveFactor, Factor, ProductGraph
 from torch_geometric_product.nn import AnisotropicConv, AxisModule, ProductConv
+from torch_geometric_product.product.dilation import get_power
+from torch_geometric_product.product.normalization import describe_shift
 
 FACTORS = {
     "directed_path": lambda: Factor.path(7, directed=True),
@@ -173,3 +175,20 @@ def test_axis_module_raises_on_unsupported_use():
         )
     with pytest.raises(ValueError, match="at least one conv"):
         ProductConv([None, None])
+
+
+@pytest.mark.parametrize(
+    ("factor", "dilation", "max_entry_count"),
+    [
+        (Factor.path(8000, directed=True), 600, 7400),
+        (Factor.cycle(8000, directed=True), 600, 8000),
+        (Factor.path(8000), 4, 40_000),
+        (Factor.path(8000), 600, 0),
+        (ProductGraph(ProductGraph.grid(100, 100))[0], 32, 0),
+    ],
+)
+def test_dilation_stores_only_a_small_power(factor, dilation, max_entry_count):
+    x = torch.zeros(1, factor.num_nodes, 1)
+    power = get_power(factor._get_adjacency(), describe_shift("sym"), dilation, x=x)
+    assert (power is None) == (max_entry_count == 0)
+    assert power is None or power.value.numel() <= max_entry_count

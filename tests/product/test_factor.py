@@ -11,7 +11,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.utils import from_networkx
 
 from tests.oracles import build_adjacency
-from torch_geometric_product import AdaptiveFactor, Factor, ProductGraph, use_backend
+from torch_geometric_product import AdaptiveFactor, Factor, ProductGraph
 from torch_geometric_product.nn import AnisotropicConv
 
 # A weighted, directed path and an isolated node.
@@ -165,16 +165,6 @@ def test_graphs_load_with_weights_only():
     assert_close(stored["graph"].to_data().to_dict(), graph.to_data().to_dict())
 
 
-def test_editing_edge_index_invalidates_the_structure():
-    factor, conv = Factor.path(40, directed=True), AnisotropicConv(1, 1, 1, 1)
-    x = torch.randn(40, 1)
-    with use_backend("torch"):
-        conv(x, ProductGraph(factor))
-        factor.edge_index[1, :2] = torch.tensor([7, 1])
-        expected = conv(x, ProductGraph(Factor(factor.edge_index)))
-        assert_close(conv(x, ProductGraph(factor)), expected)
-
-
 def test_view_of_a_parameter_raises_once_the_parameter_is_moved():
     module = torch.nn.Linear(2, 1)
     factor = Factor(INDEX, module.weight.squeeze(0))
@@ -200,4 +190,4 @@ def test_compiled_code_raises_on_stale_weights():
 )
 def test_offsets_of_a_large_factor_include_rare_ones(extra_edges, expected):
     index = torch.cat([Factor.cycle(1000).edge_index, torch.tensor(extra_edges)], 1)
-    assert Factor(index).offsets == expected
+    assert Factor(index)._get_adjacency().offsets == expected

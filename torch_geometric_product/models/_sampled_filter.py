@@ -14,11 +14,12 @@ from torch import Tensor
 from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product import ops
+from torch_geometric_product._compat import is_unmodified
 from torch_geometric_product.nn import AnisotropicConv
-from torch_geometric_product.nn._executors.linear import is_unmodified
 from torch_geometric_product.product import Factor, NearProductGraph, ProductGraph
-from torch_geometric_product.product.adjacency import SparseAdjacency, read_adjacency
-from torch_geometric_product.product.normalization import SHIFTS
+from torch_geometric_product.product.adjacency import SparseAdjacency
+from torch_geometric_product.product.dilation import to_scipy
+from torch_geometric_product.product.normalization import describe_shift
 
 _kernels = LazyLoader("_kernels", globals(), "torch_geometric_product.models._kernels")
 
@@ -88,7 +89,6 @@ class SampledFilter:
     """The filter at the cells ``query [2, num_queries]``. It runs on the CPU."""
 
     def __init__(self, conv: AnisotropicConv, graph: ProductGraph) -> None:
-        conv.check_stability(graph.factors)
         self.conv, self.shape = conv, graph.shape
         self.axes = [_read_axis(conv, f, i) for i, f in enumerate(graph.factors)]
         self.reach = [axis.count_reachable() for axis in self.axes]
@@ -137,24 +137,17 @@ class SampledFilter:
 
 
 def _read_axis(conv: AnisotropicConv, factor: Factor, axis: int) -> _Axis:
-    names = conv.normalization
-    normalization = SHIFTS[names[axis] if isinstance(names, tuple) else names]
+    adjacency = factor._get_adjacency()
+    assert isinstance(adjacency, SparseAdjacency)
+    conv._check_stability(adjacency, axis)
     dtype = ops.get_accumulator_dtype(conv.weight.dtype)
 
     def get_shift(reverse: bool) -> csr_array:
-        def build() -> csr_array:
-            adjacency = read_adjacency(factor, dtype, reverse)
-            assert isinstance(adjacency, SparseAdjacency)
-            value, diagonal = normalization.function(adjacency, *normalization.options)
-            index = torch.stack([adjacency.target, adjacency.source])
-            if diagonal is not None:
-                nodes = torch.arange(adjacency.size, device=index.device)
-                index = torch.cat([index, nodes.expand(2, -1)], 1)
-                value = torch.cat([value, diagonal])
-            entries = value.to(dtype).cpu().numpy(), index.int().cpu().numpy()
-            return csr_array(entries, (adjacency.size, adjacency.size))
-
-        return factor.remember(("scipy", normalization, dtype, reverse), build)
+        normalization = describe_shift(conv.normalization[axis], reverse)
+        return adjacency.cache.get_or_compute(
+            ("scipy", normalization, dtype),
+            lambda: to_scipy(adjacency, normalization, dtype),
+        )
 
     shifts = [*map(get_shift, (False, True)[: 1 + conv.bidirectional[axis]])]
     is_chebyshev = conv.basis[axis] == "chebyshev"

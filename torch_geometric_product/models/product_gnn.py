@@ -16,7 +16,7 @@ from torch_geometric_product._validation import validate_choice, validate_intege
 from torch_geometric_product.models.linear import Linear
 from torch_geometric_product.nn import AnisotropicConv, ProductConv, WaveletConv
 from torch_geometric_product.product import NearProductGraph, ProductGraph
-from torch_geometric_product.product.near import SubsetOrder
+from torch_geometric_product.product.subset_order import SubsetOrder
 from torch_geometric_product.wavelets import WaveletBasis
 
 LAYERS = ("polynomial", "sum", "composition", "tree", "wavelet")
@@ -175,7 +175,7 @@ class ProductGNN(Module):
         ):
             conv = convs[0]  # type: ignore[index]
             if isinstance(conv, ChebConv) and conv.normalization == "sym":
-                offsets = factor.offsets
+                offsets = factor._bind_length(2, factor.device).offsets
                 if offsets and offsets[0] * offsets[-1] > 0:
                     raise ValueError(
                         f"factor {axis} is a directed path, on which ChebConv with "

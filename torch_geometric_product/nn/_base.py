@@ -1,23 +1,28 @@
-"""What the layers share: explainer support, lazy parameters and the checks of x."""
+"""What the layers share: the domain of a call, lazy parameters and the checks of x."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 from torch_geometric import nn as pyg
+from torch_geometric.typing import Adj
 
-from torch_geometric_product._validation import MAX_PARAMETERS, reject_dtensor
+from torch_geometric_product._compat import get_edge_mask, is_dtensor
+from torch_geometric_product._validation import (
+    MAX_CHANNELS,
+    MAX_PARAMETERS,
+    reject_dtensor,
+    validate_integer,
+)
+from torch_geometric_product.product.domains.base import Domain, SharedGraph
+from torch_geometric_product.product.domains.edge_index import read_edge_index_domain
 
 SUPPORTED_EXPLAINERS = "use GNNExplainer, PGExplainer or CaptumExplainer"
-_GRAPH_NORMS = (
-    pyg.GraphNorm,
-    pyg.GraphSizeNorm,
-    pyg.InstanceNorm,
-    pyg.PairNorm,
-    pyg.MeanSubtractionNorm,
-)
+_read_edge_index_domain_eagerly = torch.compiler.disable(read_edge_index_domain)
 
 
 class Layer(pyg.MessagePassing):
@@ -48,16 +53,72 @@ class Layer(pyg.MessagePassing):
         super()._load_from_state_dict(state, prefix, *args)
 
 
+class ProductLayer(Layer):
+    """A layer that acts along the factors of any :class:`Domain`."""
+
+    num_factors: int
+    off_axis: bool
+
+    def _read_domain(
+        self, x: Tensor, graph: SharedGraph | Adj, **arguments: Tensor | None
+    ) -> Domain:
+        """Validate either call form. ``arguments`` go with an ``edge_index``."""
+        mask = get_edge_mask(self)
+        domain: Domain
+        if isinstance(graph, SharedGraph):
+            _reject_edge_arguments(arguments, mask)
+            domain = graph._build_domain(x, self.num_factors)
+        else:
+            read = read_edge_index_domain
+            if torch.compiler.is_compiling():  # only then is the wrapper worth its time
+                read = _read_edge_index_domain_eagerly
+            domain = read(x, graph, self.num_factors, mask=mask, **arguments)
+        if not self.off_axis:
+            domain.reject_off_axis_edges()
+        if is_dtensor(x):
+            from torch_geometric_product.product.domains.sharded import ShardedDomain
+
+            return ShardedDomain(domain, x, self.off_axis)  # type: ignore[arg-type]
+        return domain
+
+
+def _reject_edge_arguments(
+    arguments: dict[str, Tensor | None], mask: Tensor | None
+) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(
+                f"{name} goes with an edge_index, but a ProductGraph was passed; leave "
+                "it out, and give weights and features to the graph's factors"
+            )
+    if mask is not None:
+        raise ValueError(
+            "an edge mask needs an edge_index, but a ProductGraph was passed; call "
+            "the layer on graph.to_data(), or set its explain to False"
+        )
+
+
+def accept_dtensor[F: Callable[..., Tensor]](forward: F) -> F:
+    """Give ``forward`` local copies of the layer's parameters if x is a ``DTensor``."""
+
+    @functools.wraps(forward)
+    def wrapper(layer: Layer, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not is_dtensor(x):
+            return forward(layer, x, *args, **kwargs)
+        from torch_geometric_product.nn._local_copies import run_with_local_copies
+
+        return run_with_local_copies(forward, layer, x, *args, **kwargs)  # type: ignore[arg-type]
+
+    return wrapper  # type: ignore[return-value]
+
+
 def is_lazy(tensor: Tensor) -> bool:
     # torch's own is_lazy breaks a compiled graph.
     return type(tensor) is UninitializedParameter
 
 
-def is_graph_norm(module: torch.nn.Module) -> bool:
-    """Return whether the module computes statistics over a graph's nodes."""
-    if isinstance(module, pyg.LayerNorm):
-        return module.mode == "graph"
-    return isinstance(module, (*_GRAPH_NORMS, torch.nn.InstanceNorm1d))
+def validate_channels(value: Any, name: str) -> int:
+    return validate_integer(value, name, 1, MAX_CHANNELS)
 
 
 def materialize(parameter: Any, shape: tuple[int, ...], hint: str) -> None:

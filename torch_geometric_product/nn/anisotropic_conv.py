@@ -1,8 +1,7 @@
 """A polynomial filter with one variable for each factor of a product."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,35 +10,37 @@ from torch.nn.parameter import Parameter, UninitializedParameter
 from torch_geometric.typing import Adj
 
 from torch_geometric_product import ops
-from torch_geometric_product._compat import get_edge_mask
+from torch_geometric_product._migrations.layers import migrate_anisotropic_conv
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import (
-    MAX_CHANNELS,
-    MAX_DILATION,
-    MAX_FACTORS,
-    MAX_TERMS,
     validate_choice,
     validate_integer,
     validate_signal,
 )
-from torch_geometric_product.nn._base import Layer, check_input, is_lazy, materialize
+from torch_geometric_product.nn._base import (
+    ProductLayer,
+    accept_dtensor,
+    check_input,
+    is_lazy,
+    materialize,
+    validate_channels,
+)
 from torch_geometric_product.product import ProductGraph
-from torch_geometric_product.product.dilation import build_shift_matrix, can_dilate
-from torch_geometric_product.product.domains.edge_index import (
-    AnyFactor,
-    SignalLayout,
-    read_layout,
+from torch_geometric_product.product.adjacency import Adjacency
+from torch_geometric_product.product.domains.base import Domain
+from torch_geometric_product.product.normalization import (
+    SHIFT_NAMES,
+    check_undirected,
+    describe_shift,
 )
-from torch_geometric_product.product.domains.isotropic import (
-    build_product_shift,
-    get_product_factor,
-)
-from torch_geometric_product.product.domains.sharded import accept_dtensor
-from torch_geometric_product.product.normalization import SHIFTS, check_undirected
 
+MAX_FACTORS = 62  # a tensor has at most 64 dimensions
+MAX_TERMS = 10_000
+MAX_DILATION = 10_000
 _DEGREE_ONE = ops.Polynomial(((1,),), (0,), (False,))
 
 
-class AnisotropicConv(Layer):
+class AnisotropicConv(Serializable, ProductLayer):
     r"""The filter of Vignac and Frossard, *Learning anisotropic filters on product
     graphs*, computed without the product's edges.
 
@@ -91,6 +92,9 @@ class AnisotropicConv(Layer):
         torch.Size([4, 8, 6, 16])
     """
 
+    _derived_names = ("_variables", "_polynomial")
+    _migrate_state = staticmethod(migrate_anisotropic_conv)
+
     def __init__(
         self,
         in_channels: int,
@@ -108,12 +112,11 @@ class AnisotropicConv(Layer):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self.out_channels = validate_integer(
-            out_channels, "out_channels", 1, MAX_CHANNELS
-        )
+        self.out_channels = validate_channels(out_channels, "out_channels")
         self.num_factors = validate_integer(num_factors, "num_factors", 1, MAX_FACTORS)
         self.terms = validate_choice(terms, "terms", ("full", "total"))
-        self.isotropic, self.off_axis = isotropic, bool(off_axis)
+        self.isotropic = bool(isotropic)
+        self.off_axis = bool(off_axis)
         self.degree = tuple(
             validate_integer(k, "degree", 0, MAX_TERMS)
             for k in self._broadcast(degree, "degree")
@@ -122,40 +125,17 @@ class AnisotropicConv(Layer):
             validate_integer(d, "dilation", 1, MAX_DILATION)
             for d in self._broadcast(dilation, "dilation")
         )
-        normalizations = tuple(
-            validate_choice(name, "normalization", SHIFTS)
+        self.normalization = tuple(
+            validate_choice(name, "normalization", SHIFT_NAMES)
             for name in self._broadcast(normalization, "normalization")
         )
-        is_shared = len(set(normalizations)) == 1
-        self.normalization = normalizations[0] if is_shared else normalizations
-        self.basis = tuple(
-            map(
-                _read_basis,
-                self._broadcast(basis, "basis"),
-                normalizations,
-                strict=True,
-            )
-        )
+        bases = self._broadcast(basis, "basis")
+        self.basis = tuple(map(_read_basis, bases, self.normalization, strict=True))
         self.bidirectional = tuple(
             map(bool, self._broadcast(bidirectional, "bidirectional"))
         )
         self.powers = _list_powers(self.degree, self.bidirectional, terms)
-
-        # A factor's reverse is a variable of its own, so that no power is negative.
-        self._variables = tuple(
-            (i, sign)
-            for i, both in enumerate(self.bidirectional)
-            for sign in ((1, -1) if both else (1,))
-            if self.degree[i] > 0
-        )
-        self._form = (  # the fields of ops.Polynomial that no call changes
-            tuple(
-                tuple(max(sign * power[i], 0) for i, sign in self._variables)
-                for power in self.powers
-            ),
-            tuple(i for i, _ in self._variables),
-            tuple(self.basis[i] == "chebyshev" for i, _ in self._variables),
-        )
+        self._derive_attributes()
 
         self.weight: Any = UninitializedParameter()
         if off_axis:
@@ -164,9 +144,32 @@ class AnisotropicConv(Layer):
         if in_channels != -1:
             self._materialize(validate_integer(in_channels, "in_channels", 1))
 
+    def _derive_attributes(self) -> None:
+        # A factor's reverse is a variable of its own, so that no power is negative.
+        signed_axes = [
+            (axis, sign)
+            for axis, degree in enumerate(self.degree)
+            for sign in (1, -1)[: 1 + self.bidirectional[axis]]
+            if degree > 0
+        ]
+        self._variables = [
+            (axis, describe_shift(self.normalization[axis], reverse=sign < 0))
+            for axis, sign in signed_axes
+        ]
+        self._polynomial = ops.Polynomial(
+            powers=tuple(
+                tuple(max(sign * power[axis], 0) for axis, sign in signed_axes)
+                for power in self.powers
+            ),
+            factors=tuple(axis for axis, _ in signed_axes),
+            is_chebyshev=tuple(self.basis[i] == "chebyshev" for i, _ in signed_axes),
+        )
+
     @property
     def in_channels(self) -> int:
-        return -1 if is_lazy(self.weight) else self.weight.size(1)
+        if is_lazy(self.weight):
+            return -1
+        return self.weight.size(1)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -191,87 +194,58 @@ class AnisotropicConv(Layer):
         edge_attr: Tensor | None = None,
     ) -> Tensor:
         """Filter x on a shared graph or an ``edge_index``. Ignores ``edge_attr``."""
-        x, mask = validate_signal(x, allow_dtensor=True), get_edge_mask(self)
-        layout = read_layout(
+        x = validate_signal(x, allow_dtensor=True)
+        domain = self._read_domain(
             x,
             edge_index,
-            edge_weight,
-            node_coord,
-            edge_attr,
-            self.num_factors,
-            mask,
-            self.off_axis,
+            edge_weight=edge_weight,
+            node_coord=node_coord,
+            edge_attr=edge_attr,
         )
-        signal = layout.order.to_canonical(x)
-        self.check_stability(layout.factors)
+        signal = domain.to_canonical(x)
+        for axis in range(self.num_factors):
+            self._check_stability(domain.get_adjacency(axis), axis)
         if is_lazy(self.weight):
             self._materialize(validate_integer(x.size(-1), "x's number of channels", 1))
-        weight = self.weight
-        check_input(signal, weight.size(1), weight)
-        y = self._apply_filter(signal, layout, weight)
+        check_input(signal, self.weight.size(1), self.weight)
+        if self.isotropic:
+            y = self._filter_product(domain, signal)
+        else:
+            y = self._filter_factors(domain, signal)
         if self.off_axis:
-            y = y + self._apply_off_axis(signal, layout).view(y.shape)
-        return layout.order.from_canonical(y, x)
+            y = y + self._filter_off_axis(domain, signal)
+        return domain.from_canonical(y, x)
 
-    def _apply_off_axis(self, x: Tensor, layout: SignalLayout) -> Tensor:
-        name = "sym" if isinstance(self.normalization, tuple) else self.normalization
-        matrix = build_shift_matrix(
-            layout.select_off_axis(x).factors[0], x, SHIFTS[name]
+    def _filter_factors(self, domain: Domain, x: Tensor) -> Tensor:
+        shifts = [
+            domain.get_shift(axis, normalization, x, dilation=self.dilation[axis])
+            for axis, normalization in self._variables
+        ]
+        return ops.polynomial_filter(
+            self._polynomial, shifts, x, weight=self.weight, bias=self.bias
         )
+
+    def _filter_product(self, domain: Domain, x: Tensor) -> Tensor:
+        shifts = [
+            domain.get_isotropic_shift(normalization, x, dilation=self.dilation[0])
+            for _, normalization in self._variables
+        ]
+        y = ops.polynomial_filter(
+            self._polynomial,
+            shifts,
+            x.flatten(1, -2),
+            weight=self.weight,
+            bias=self.bias,
+        )
+        return y.unflatten(1, x.shape[1:-1])
+
+    def _filter_off_axis(self, domain: Domain, x: Tensor) -> Tensor:
+        name = self.normalization[0]
+        if any(other != name for other in self.normalization):
+            name = "sym"
+        shift = domain.get_shift(self.num_factors, describe_shift(name), x)
         weight = self.off_axis_weight.unsqueeze(0)
-        return ops.polynomial_filter(_DEGREE_ONE, [matrix], x.flatten(1, -2), weight)
-
-    def _apply_filter(self, x: Tensor, layout: SignalLayout, weight: Tensor) -> Tensor:
-        powers, variable_factors, is_chebyshev = self._form
-        polynomial = ops.Polynomial(
-            powers, variable_factors, is_chebyshev, layout.has_single_axis
-        )
-        if not self.isotropic:
-            return self._filter_factors(polynomial, layout, x, weight)
-        (normalization,) = self._broadcast(self.normalization, "normalization")
-        product = get_product_factor(layout, normalization)
-        if product is not None:
-            product_layout = layout._replace(factors=[product])
-            y = self._filter_factors(
-                polynomial, product_layout, x.flatten(1, -2), weight
-            )
-            return y.unflatten(1, x.shape[1:-1])
-        shifts = []
-        for _, sign in self._variables:
-            shift = build_product_shift(layout, x, normalization, reverse=sign < 0)
-            shifts.append(_repeat(shift, self.dilation[0]))
-        return ops.evaluate_filter(polynomial, shifts, x, weight, self.bias)
-
-    def _filter_factors(
-        self,
-        polynomial: ops.Polynomial,
-        layout: SignalLayout,
-        x: Tensor,
-        weight: Tensor,
-    ) -> Tensor:
-        """A dilation is a power of the matrix if possible, else repeated products."""
-        names = self._broadcast(self.normalization, "normalization")
-        matrices, repeats = [], []
-        for i, sign in self._variables:
-            factor, dilation = layout.factors[i], self.dilation[i]
-            power = dilation if dilation > 1 and can_dilate(factor) else 1
-            matrices.append(
-                build_shift_matrix(factor, x, SHIFTS[names[i]], sign < 0, power)
-            )
-            repeats.append(dilation // power)
-        if max(repeats, default=1) == 1 and not layout.sharding.splits:
-            return ops.polynomial_filter(polynomial, matrices, x, weight, self.bias)
-        shifts = {}
-        for v, (i, count) in enumerate(zip(polynomial.factors, repeats, strict=True)):
-            if count > 1 or layout.has_single_axis or layout.sharding.is_split(1 + i):
-                multiply = functools.partial(layout.multiply, matrices[v], factor=i)
-                shifts[v] = _repeat(multiply, count)
-        if layout.has_single_axis:  # the variables need not commute
-            steps = list(shifts.values())
-            return ops.evaluate_filter(polynomial, steps, x, weight, self.bias)
-        return ops.evaluate_mixed_filter(
-            polynomial, matrices, shifts, x, weight, self.bias
-        )
+        return ops.polynomial_filter(_DEGREE_ONE, [shift], x, weight=weight)
 
     @torch.inference_mode(False)
     def _materialize(self, in_channels: int) -> None:
@@ -287,42 +261,32 @@ class AnisotropicConv(Layer):
         if not isinstance(value, list | tuple):
             return (value,) * count
         if len(value) != count:
-            expected = "one value" + (
-                ", as isotropic=True has one polynomial"
-                if self.isotropic
-                else f" or {count}, one for each of num_factors"
-            )
+            expected = f"one value or {count}, one for each of num_factors"
+            if self.isotropic:
+                expected = "one value, as isotropic=True has one polynomial"
             raise ValueError(f"{name} must have {expected}, but has {len(value)}")
         return tuple(value)
 
-    def check_stability(self, factors: Iterable[AnyFactor]) -> None:
-        """Reject a high Chebyshev degree on a directed factor.
-
-        :meta private:
-        """
-        for i, factor in enumerate(factors):
-            option = 0 if self.isotropic else i
-            if self.degree[option] > 2 and self.basis[option] == "chebyshev":
-                check_undirected(
-                    factor,
-                    f"factor {i} is directed or has asymmetric weights, so the "
-                    f"Chebyshev basis is unbounded at degree {self.degree[option]}; "
-                    "pass basis='monomial' for it, or degree=2",
-                )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A layer that version 0.1 pickled has neither of these options.
-        options = {"dilation": (1,) * len(state["degree"]), "off_axis": False}
-        super().__setstate__(options | state)
+    def _check_stability(self, adjacency: Adjacency, axis: int) -> None:
+        """Reject a high Chebyshev degree on a directed factor."""
+        variable = 0 if self.isotropic else axis
+        if self.degree[variable] > 2 and self.basis[variable] == "chebyshev":
+            check_undirected(
+                adjacency,
+                f"factor {axis} is directed or has asymmetric weights, so the "
+                f"Chebyshev basis is unbounded at degree {self.degree[variable]}; "
+                "pass basis='monomial' for it, or degree=2",
+            )
 
     def __repr__(self) -> str:
         degree = self.degree[0] if len(set(self.degree)) == 1 else self.degree
-        return (
-            f"{type(self).__name__}({self.in_channels}, {self.out_channels}, "
-            f"degree={degree}, num_factors={self.num_factors}"
-            f"{', isotropic=True' if self.isotropic else ''}"
-            f"{', off_axis=True' if self.off_axis else ''})"
-        )
+        options = f"degree={degree}, num_factors={self.num_factors}"
+        if self.isotropic:
+            options += ", isotropic=True"
+        if self.off_axis:
+            options += ", off_axis=True"
+        channels = f"{self.in_channels}, {self.out_channels}"
+        return f"{type(self).__name__}({channels}, {options})"
 
 
 def _read_basis(basis: str | None, normalization: str | None) -> str:
@@ -332,13 +296,9 @@ def _read_basis(basis: str | None, normalization: str | None) -> str:
             "basis='chebyshev' requires eigenvalues in [-1, 1], but normalization=None "
             "does not bound them; use basis='monomial' or normalization='sym'"
         )
-    return basis or ("chebyshev" if normalization in ("sym", "rw") else "monomial")
-
-
-def _repeat(
-    shift: Callable[[Tensor], Tensor], count: int
-) -> Callable[[Tensor], Tensor]:
-    return lambda x: functools.reduce(lambda z, _: shift(z), range(count), x)
+    if normalization in ("sym", "rw"):
+        return basis or "chebyshev"
+    return basis or "monomial"
 
 
 def _list_powers(
@@ -351,7 +311,7 @@ def _list_powers(
         extended: list[tuple[int, ...]] = []
         for power in powers:
             limit = min(highest, budget - sum(map(abs, power)))
-            extended += [(*power, k) for k in range(-limit if both else 0, limit + 1)]
+            extended += [(*power, k) for k in range(-limit * both, limit + 1)]
             if len(extended) > MAX_TERMS:
                 raise ValueError(
                     f"degree={tuple(degree)} gives more than {MAX_TERMS:,} terms; "

@@ -5,15 +5,30 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric.nn.inits import reset
 
-from torch_geometric_product._compat import reset_attention
+from torch_geometric_product._compat import (
+    is_func_transform_active,
+    is_tracing,
+    reset_attention,
+)
+from torch_geometric_product._serialization import Serializable
+from torch_geometric_product.nn._norms import BATCH_NORMS
+
+_MIXING_MESSAGE = (
+    "module runs across the fibers instead of along them, so it would mix samples; "
+    "make it treat its first dimension as the batch, as with batch_first=True"
+)
 
 
-class AxisModule(Module):
+class AxisModule(Serializable, Module):
     r"""Runs a torch module on each fiber of an axis, inside a :class:`ProductConv`.
 
     A fiber holds the nodes of one sample that differ only along that axis, such as one
-    sensor's time series. The module ignores the factor's edges, so it is causal only if
-    it is so itself, as a unidirectional ``GRU`` is.
+    sensor's time series. The module reads a path or a cycle in the order of its edges,
+    and any other factor in the order of its nodes. It is causal only if it is so
+    itself, as a unidirectional ``GRU`` is.
+
+    The first call runs the module a few more times in evaluation mode, and raises an
+    error if one fiber affects another.
 
     Args:
         module: Maps ``[batch, n, channels]`` to ``[batch, n, out_channels]``. If it
@@ -30,28 +45,21 @@ class AxisModule(Module):
         torch.Size([2, 12, 5, 8])
     """
 
+    _derived_names = ("_is_verified",)
+
     def __init__(self, module: Module, channels_first: bool = False) -> None:
         super().__init__()
         if not isinstance(module, Module):
             raise TypeError(f"module must be a torch.nn.Module, but is {module!r}")
-        # A wrapper may transpose for its own submodules, so only direct ones count.
-        first = (
-            module.layers[0]
-            if isinstance(module, torch.nn.TransformerEncoder)
-            else module
-        )
-        first = (
-            first.self_attn
-            if isinstance(first, torch.nn.TransformerEncoderLayer)
-            else first
-        )
-        if not getattr(first, "batch_first", True):
-            raise ValueError(
-                f"module is a {type(module).__name__} with batch_first=False, which "
-                "would run across the fibers instead of along them; pass "
-                "batch_first=True to it"
-            )
-        self.module, self.channels_first = module, bool(channels_first)
+        # A custom module may transpose for its submodules, so a call tests those.
+        if _has_time_major_input(module) and _is_from_torch(module):
+            raise ValueError(_MIXING_MESSAGE)
+        self.module = module
+        self.channels_first = bool(channels_first)
+        self._derive_attributes()
+
+    def _derive_attributes(self) -> None:
+        self._is_verified = False
 
     def reset_parameters(self) -> None:
         reset(self.module)
@@ -59,19 +67,10 @@ class AxisModule(Module):
 
     def forward(self, x: Tensor, dim: int) -> Tensor:
         """Run the module along dimension ``dim`` of ``x [..., channels]``."""
-        by_fiber = x.movedim(dim, -1 if self.channels_first else -2)
+        node_dim = -1 if self.channels_first else -2
+        by_fiber = x.movedim(dim, node_dim)
         fibers = by_fiber.flatten(0, -3)
-        if isinstance(self.module, torch.nn.MultiheadAttention):
-            y = self.module(fibers, fibers, fibers, need_weights=False)
-        else:
-            y = self.module(fibers)
-        y = y[0] if isinstance(y, tuple) else y
-        if not isinstance(y, Tensor):
-            raise TypeError(
-                "the module of an AxisModule must return a tensor, or a tuple that "
-                f"starts with one, but returns a {type(y).__name__}"
-            )
-        node_dim = 2 if self.channels_first else 1
+        y = self._run_module(fibers)
         if (
             y.dim() != 3
             or y.size(0) != fibers.size(0)
@@ -82,8 +81,64 @@ class AxisModule(Module):
                 f"its axis, but maps shape {list(fibers.shape)} to {list(y.shape)}; "
                 "pad its input, and use ProductPool to shorten an axis"
             )
-        y = y.unflatten(0, by_fiber.shape[:-2])
-        return y.movedim(-1 if self.channels_first else -2, dim).contiguous()
+        self._check_independence(fibers)
+        return y.unflatten(0, by_fiber.shape[:-2]).movedim(node_dim, dim).contiguous()
+
+    def _run_module(self, fibers: Tensor) -> Tensor:
+        if isinstance(self.module, torch.nn.MultiheadAttention):
+            y = self.module(fibers, fibers, fibers, need_weights=False)
+        else:
+            y = self.module(fibers)
+        if isinstance(y, tuple):
+            y = y[0]
+        if not isinstance(y, Tensor):
+            raise TypeError(
+                "the module of an AxisModule must return a tensor, or a tuple that "
+                f"starts with one, but returns a {type(y).__name__}"
+            )
+        return y
+
+    def _check_independence(self, fibers: Tensor) -> None:
+        """Raise an error if the output for one fiber depends on the other fibers."""
+        if is_tracing() or is_func_transform_active() or fibers.is_meta:
+            if _has_time_major_input(self.module) and not self._is_verified:
+                raise ValueError(
+                    "the module of an AxisModule has a submodule with "
+                    "batch_first=False, which may run across the fibers; pass "
+                    "batch_first=True to it, or call the layer once before tracing it"
+                )
+        elif not self._is_verified and fibers.numel():
+            if self._mixes_fibers(fibers[:1]):
+                raise ValueError(_MIXING_MESSAGE)
+            self._is_verified = True
+
+    @torch.no_grad()
+    def _mixes_fibers(self, like: Tensor) -> bool:
+        modes = {module: module.training for module in self.module.modules()}
+        if any(isinstance(m, BATCH_NORMS) and m.running_mean is None for m in modes):
+            return _has_time_major_input(self.module)  # the norm sees all fibers
+        generator = torch.Generator().manual_seed(0)
+        samples = torch.rand(5, *like.shape[1:], generator=generator, device="cpu")
+        first = samples[:3].to(like)
+        second = torch.stack([4 * samples[3], samples[1], 4 * samples[4]]).to(like)
+        try:
+            self.module.eval()
+            outputs = [self._run_module(z)[1] for z in (first, first, second)]
+        finally:
+            for module, is_training in modes.items():
+                module.training = is_training
+        expected, repeated, actual = (y.float() for y in outputs)
+        noise = (repeated - expected).abs().max()  # of a module that is always random
+        tolerance = 4 * noise + 1e-4 * expected.abs().max()
+        return bool((actual - expected).abs().max() > tolerance)
 
     def extra_repr(self) -> str:
         return f"channels_first={self.channels_first}"
+
+
+def _has_time_major_input(module: Module) -> bool:
+    return any(not getattr(m, "batch_first", True) for m in module.modules())
+
+
+def _is_from_torch(module: Module) -> bool:
+    return all(type(m).__module__.startswith("torch.nn.") for m in module.modules())

@@ -11,46 +11,43 @@ from torch_geometric.nn.inits import reset
 from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.typing import Adj
 
-from torch_geometric_product._compat import get_edge_mask
+from torch_geometric_product._migrations.layers import migrate_product_conv
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import (
     MAX_DEPTH,
     validate_choice,
-    validate_indices,
     validate_integer,
     validate_signal,
 )
 from torch_geometric_product.nn._base import (
     SUPPORTED_EXPLAINERS,
-    Layer,
+    ProductLayer,
+    accept_dtensor,
     check_dtype_and_device,
 )
-from torch_geometric_product.nn._executors import (
-    Step,
-    apply_factor_convs,
-    check_channels,
-)
-from torch_geometric_product.nn._executors.linear import check_same_channels
-from torch_geometric_product.nn._executors.signature import (
-    infer_channels,
-    read_signature,
-)
+from torch_geometric_product.nn._executors import create_executor, sum_convs
+from torch_geometric_product.nn._executors.base import Executor
+from torch_geometric_product.nn._executors.signature import check_same_channels
 from torch_geometric_product.nn._ordering import (
+    OFF_AXIS,
     AxisSequence,
+    Path,
+    Step,
+    list_sequence_paths,
     list_sequences,
+    list_sum_paths,
+    run_paths,
     validate_sequences,
 )
-from torch_geometric_product.nn.axis_module import AxisModule
 from torch_geometric_product.product import ProductGraph
-from torch_geometric_product.product.domains.edge_index import SignalLayout, read_layout
-from torch_geometric_product.product.domains.sharded import accept_dtensor
 
 type Entry = Module | Sequence[Module] | None
+type _Names = Sequence[str | None] | None
 
-_OFF_AXIS = -1  # in sequences
 _ELEMENTWISE = (torch.nn.ReLU, torch.nn.GELU, torch.nn.SiLU, torch.nn.Tanh)
 
 
-class ProductConv(Layer):
+class ProductConv(Serializable, ProductLayer):
     r"""Runs one PyG conv along each factor of a product, and combines the results.
 
     With :math:`f_i` for conv :math:`i` along factor :math:`i`, two factors and
@@ -98,7 +95,8 @@ class ProductConv(Layer):
         torch.Size([5, 7, 48])
     """
 
-    off_axis = False
+    _derived_names = ("_executors", "_paths")
+    _migrate_state = staticmethod(migrate_product_conv)
 
     def __init__(
         self,
@@ -130,10 +128,18 @@ class ProductConv(Layer):
                 "convs must hold at least one conv, but every entry is None"
             )
         self.sequences = self._read_sequences(sequences)
-        if off_axis_conv is not None:
+        self.off_axis = off_axis_conv is not None
+        if self.off_axis:
             self.off_axis_conv = self._read_entry(off_axis_conv)
             self._add_off_axis_steps()
+        self._derive_attributes()
         self.out_channels = self._infer_out_channels()
+
+    def _derive_attributes(self) -> None:
+        self._executors = [
+            [create_executor(conv) for conv in convs] for convs in self._list_convs()
+        ]
+        self._paths = self._list_paths(range(self.num_factors))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -158,42 +164,43 @@ class ProductConv(Layer):
         ``batch`` assigns the nodes of an ``edge_index`` to their graphs. Only convs
         that treat a graph as a unit, such as ``GPSConv``, need it.
         """
-        x, mask = validate_signal(x, allow_dtensor=True), get_edge_mask(self)
-        layout = read_layout(
+        x = validate_signal(x, allow_dtensor=True)
+        domain = self._read_domain(
             x,
             edge_index,
-            edge_weight,
-            node_coord,
-            edge_attr,
-            self.num_factors,
-            mask,
-            self.off_axis,
+            edge_weight=edge_weight,
+            node_coord=node_coord,
+            edge_attr=edge_attr,
+            batch=batch,
         )
-        if batch is not None:
-            layout = layout._replace(batch=_read_batch(batch, layout))
-        seen_channels: dict[int, int] = {}
-        act = self.act
+        executors = self._get_executors()
+        paths = self._paths
+        if self.names is not None:
+            entry_ids = self._match_names(domain.names)
+            executors = [executors[i] for i in entry_ids] + executors[len(entry_ids) :]
+            paths = self._list_paths(entry_ids)
+        seen_channels: dict[Module, int] = {}
 
         def apply_step(step: Step, z: Tensor) -> Tensor:
-            check_channels(step, z.size(-1), seen_channels)
+            selected = _select_executors(executors, step)
+            _check_channels(selected, z.size(-1), seen_channels)
             try:
-                return apply_factor_convs(step, layout, z)
+                return sum_convs(selected, domain, z)
             except RuntimeError:  # not checked first, as a conv may cast x itself
-                for _, conv in step:
-                    for weight in conv.parameters():
+                for _, executor in selected:
+                    for weight in executor.conv.parameters():
                         check_dtype_and_device(z, weight)
                 raise
 
-        def activate(z: Tensor) -> Tensor:
-            if act is None or type(act) in _ELEMENTWISE:
-                return z if act is None else act(z)
-            return act(z.flatten(0, -2)).reshape(z.shape)  # on rows, as in a PyG model
-
-        signal, names = layout.order.to_canonical(x), self._get_axis_names(layout)
-        outputs = self._run_ordering(signal, apply_step, activate, names)
-        y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
-        self.__dict__["out_channels"] = y.size(-1)  # for users only: no call reads it
-        return layout.order.from_canonical(y, x)
+        signal = domain.to_canonical(x)
+        y, *others = run_paths(
+            paths, signal, apply_step=apply_step, activate=self._activate
+        )
+        if others:
+            y = torch.cat([y, *others], dim=-1)
+        # No call reads it, and a compiler must not record the assignment as an effect.
+        vars(self)["out_channels"] = y.size(-1)
+        return domain.from_canonical(y, x)
 
     def register_message_forward_hook(
         self, hook: Callable[..., Any]
@@ -209,84 +216,74 @@ class ProductConv(Layer):
             )
         return super().register_message_forward_hook(hook)
 
-    def _run_ordering[T](
-        self,
-        x: T,
-        apply_step: Callable[[Step, T], T],
-        activate: Callable[[T], T],
-        names: Sequence[str | None] | None,
-    ) -> list[T]:
-        """Return the outputs of the ordering, for signals or for channel counts."""
-        entries = list(self.convs)
-        if names is not None and self.names is not None:
-            entries = [entries[self.names.index(name)] for name in names]
+    def _activate(self, x: Tensor) -> Tensor:
+        if self.act is None:
+            return x
+        if type(self.act) in _ELEMENTWISE:
+            return self.act(x)
+        return self.act(x.flatten(0, -2)).reshape(x.shape)  # on rows, as in a PyG model
 
-        if self.off_axis:  # it acts as one more axis
-            entries.append(self.off_axis_conv)  # type: ignore[arg-type]
+    def _list_convs(self) -> list[list[Module]]:
+        """Return the convs of each entry, followed by the off-axis ones."""
+        entries: list[Any] = list(self.convs)
+        if self.off_axis:
+            entries.append(self.off_axis_conv)
+        return [_list_entry(entry) for entry in entries]
 
-        def get_conv(axis: int, use: int) -> tuple[int, Module]:
-            entry = entries[axis]
-            return axis, entry[use] if isinstance(entry, ModuleList) else entry
+    def _get_executors(self) -> list[list[Executor]]:
+        """Return the executors, which are chosen again if a conv was replaced."""
+        convs = [conv for entry in self._list_convs() for conv in entry]
+        known = [executor.conv for entry in self._executors for executor in entry]
+        if convs != known:
+            self._derive_attributes()
+        return self._executors
 
-        axes = [axis for axis, entry in enumerate(entries) if entry is not None]
-        if self.order == "sum":
-            for use in range(self.depth):
-                x = apply_step(
-                    [get_conv(axis, use) for axis in axes], activate(x) if use else x
-                )
-            return [x]
-        # With named convs, integers count only the axes that have a conv.
-        lookup: dict[object, int] = {_OFF_AXIS: self.num_factors}
-        if names is not None:
-            lookup |= dict(enumerate(axes)) | {name: i for i, name in enumerate(names)}
-        outputs = []
-        results: dict[tuple[int, ...], T] = {(): x}
-        for sequence in self.sequences:
-            path = tuple([lookup[k] if k in lookup else int(k) for k in sequence])
-            for i, axis in enumerate(path):
-                if path[: i + 1] not in results:
-                    y = apply_step(
-                        [get_conv(axis, path[:i].count(axis))], results[path[:i]]
-                    )
-                    results[path[: i + 1]] = y if i + 1 == len(path) else activate(y)
-            outputs.append(results[path])
-        return outputs
-
-    def _get_axis_names(self, layout: SignalLayout) -> Sequence[str | None] | None:
-        """Return the name of the conv on each axis, if the convs have names."""
-        if self.names is None:
-            return None
-        if layout.graph is None:
+    def _match_names(self, names: _Names) -> list[int]:
+        """Return, for each axis of the graph, the index of the entry with its name."""
+        assert self.names is not None
+        if names is None:
             if len(self.names) > 1:
                 raise ValueError(
                     f"convs are named {self.names}, but the columns of node_coord have "
                     "no names; list convs in the order of the axes"
                 )
-            return self.names
-        names = layout.graph.names
+            return [0]
         if set(names) != set(self.names):
             raise ValueError(
                 f"convs are named {self.names}, but the graph's factors are named "
                 f"{names}; use the same names, or pass convs as a list"
             )
-        return names
+        return [self.names.index(name) for name in names]
+
+    def _list_paths(self, entry_ids: Sequence[int]) -> list[Path]:
+        """Return the steps of the ordering, given the entry that acts on each axis."""
+        axes = [axis for axis, i in enumerate(entry_ids) if self._executors[i]]
+        if self.order == "sum":
+            off_axis = [self.num_factors] * self.off_axis
+            return list_sum_paths(axes + off_axis, self.depth)
+        axis_of: dict[int | str, int] = {OFF_AXIS: self.num_factors}
+        if self.names is None:
+            axis_of |= {axis: axis for axis in axes}
+        else:  # integers count only the axes that have a conv
+            axis_of |= dict(enumerate(axes))
+            axis_of |= {self.names[i]: axis for axis, i in enumerate(entry_ids)}
+        return list_sequence_paths(self.sequences, axis_of)
 
     def _read_entry(self, entry: Entry) -> Module | None:
         if entry is None:
             return None
-        is_per_step = isinstance(entry, list | tuple | ModuleList)
-        convs = list(entry) if is_per_step else [entry]  # type: ignore[arg-type]
-        if is_per_step and len(convs) != self.depth:
+        convs = _list_entry(entry)
+        for conv in convs:
+            if not isinstance(conv, Module):
+                raise TypeError(f"convs must hold modules, but holds {conv!r}")
+        if not isinstance(entry, list | tuple | ModuleList):
+            return convs[0]
+        if len(convs) != self.depth:
             raise ValueError(
                 f"convs has a list of {len(convs)} convs for one factor, but depth is "
                 f"{self.depth}; give one conv for each step, or one to reuse"
             )
-        for conv in convs:
-            if not isinstance(conv, Module):
-                raise TypeError(f"convs must hold modules, but holds {conv!r}")
-            if not isinstance(conv, AxisModule):
-                read_signature(conv)
-        return ModuleList(convs) if is_per_step else entry  # type: ignore[arg-type, return-value]
+        return ModuleList(convs)
 
     def _read_sequences(
         self, sequences: Sequence[Sequence[int | str]] | None
@@ -302,44 +299,42 @@ class ProductConv(Layer):
         if self.names is None:
             return validate_sequences(sequences, [axes], self.depth)
         names = tuple(self.names[i] for i in used)
-        alphabets: list[AxisSequence] = (
-            [names, axes] if len(used) == self.num_factors else [names]
-        )
+        alphabets: list[AxisSequence] = [names]
+        if len(used) == self.num_factors:
+            alphabets.append(axes)
         return validate_sequences(sequences, alphabets, self.depth)
 
     def _add_off_axis_steps(self) -> None:
-        self.off_axis = True
         if self.order == "tree":
-            self.sequences.append((_OFF_AXIS,) * self.depth)
+            self.sequences.append((OFF_AXIS,) * self.depth)
         elif self.order == "composition":
             axes = self.sequences[0][: len(self.sequences[0]) // self.depth]
-            self.sequences = [(*axes, _OFF_AXIS) * self.depth]
+            self.sequences = [(*axes, OFF_AXIS) * self.depth]
 
     def _infer_out_channels(self) -> int | None:
         """Propagate the convs' declared channels, and reject any mismatch."""
         # The graph decides in which order named convs run, and here that matters.
         if self.names and self.order == "composition":
-            last = [
-                e[-1] if isinstance(e, ModuleList) else e
-                for e in ([self.off_axis_conv] if self.off_axis else self.convs)
-                if e is not None
-            ]
-            counts = {infer_channels(conv)[1] for conv in last}
+            entries = self._executors[-1:] if self.off_axis else self._executors
+            counts = {entry[-1].out_channels for entry in entries if entry}
             return counts.pop() if len(counts) == 1 else None
-        seen_channels: dict[int, int] = {}
+        seen_channels: dict[Module, int] = {}
 
         def apply_step(step: Step, count: int | None) -> int | None:
-            count = count or infer_channels(step[0][1])[0]
+            selected = _select_executors(self._executors, step)
+            count = count or selected[0][1].in_channels
             if count is not None:
-                check_channels(step, count, seen_channels)
-            known = [
-                n for _, conv in step if (n := infer_channels(conv)[1]) is not None
-            ]
+                _check_channels(selected, count, seen_channels)
+            known = [e.out_channels for _, e in selected if e.out_channels is not None]
             check_same_channels(known)
-            return known[0] if known else None
+            return next(iter(known), None)
 
-        outputs = self._run_ordering(None, apply_step, lambda count: count, self.names)
-        return None if None in outputs else sum(filter(None, outputs))
+        outputs = run_paths(
+            self._paths, None, apply_step=apply_step, activate=lambda count: count
+        )
+        if None in outputs:
+            return None
+        return sum(filter(None, outputs))
 
     def __repr__(self) -> str:
         convs = [list(e) if isinstance(e, ModuleList) else e for e in self.convs]
@@ -350,11 +345,31 @@ class ProductConv(Layer):
         return f"{type(self).__name__}({entries}, {options})"
 
 
-def _read_batch(batch: Tensor, layout: SignalLayout) -> Tensor:
-    batch = validate_indices(batch, "batch")
-    if layout.graph is not None or batch.shape != layout.order.shape:
-        raise ValueError(
-            "batch goes with an edge_index, and must have one entry for each node, but "
-            f"has shape {list(batch.shape)}; pass data.batch, or leave batch out"
-        )
-    return batch
+def _list_entry(entry: Any) -> list[Module]:
+    if entry is None:
+        return []
+    if isinstance(entry, list | tuple | ModuleList):
+        return list(entry)
+    return [entry]
+
+
+def _select_executors(
+    executors: list[list[Executor]], step: Step
+) -> list[tuple[int, Executor]]:
+    """Return each axis with its executor. An entry of one conv reuses it."""
+    return [(axis, executors[axis][use % len(executors[axis])]) for axis, use in step]
+
+
+def _check_channels(
+    step: list[tuple[int, Executor]], count: int, seen_channels: dict[Module, int]
+) -> None:
+    """Check that each conv gets the channels that it declares, or got before."""
+    for axis, executor in step:
+        conv = executor.conv
+        expected = executor.in_channels or seen_channels.setdefault(conv, count)
+        if count != expected:
+            raise ValueError(
+                f"the {type(conv).__name__} of factor {axis} takes {expected} "
+                f"channels, but gets {count}; a conv that is reused must keep its "
+                "number of channels, so match them or give a conv for each step"
+            )

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.parameter import UninitializedParameter
 from torch_geometric.nn.inits import reset
 from torch_geometric.typing import Adj
 
-from torch_geometric_product._compat import get_edge_mask
+from torch_geometric_product._compat import get_edge_mask, is_dtensor
 from torch_geometric_product._migrations import wavelets as migrations
 from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._spectral_basis import (
@@ -26,15 +25,15 @@ from torch_geometric_product._validation import (
     validate_integer,
     validate_signal,
 )
-from torch_geometric_product.nn._base import Layer, check_input, is_lazy, materialize
-from torch_geometric_product.product.domains.sharded import (
-    ShardedOrder,
-    Sharding,
+from torch_geometric_product.nn._base import (
+    Layer,
     accept_dtensor,
-    distribute_like,
-    read_sharded_order,
+    check_input,
+    is_lazy,
+    materialize,
 )
 from torch_geometric_product.product.node_order import NodeOrder
+from torch_geometric_product.product.sharding import Sharding
 
 _LEVEL_KNOTS = 3
 _KNOT_SHIFT = 1e-3  # the knots are evenly spaced in log(frequency + _KNOT_SHIFT)
@@ -191,10 +190,13 @@ class WaveletConv(Serializable, Layer):
         x = validate_signal(x, allow_dtensor=True)
         node_order = basis.get_node_order(x)
         sharding = Sharding()
-        order: NodeOrder | ShardedOrder = node_order
-        if type(x) is DTensor:
+        order: Any = node_order
+        if is_dtensor(x):
+            from torch_geometric_product.product.domains import sharded
+
             whole_graph_feature = None if self.local_conv is None else "local_conv"
-            order = read_sharded_order(x, node_order, whole_graph_feature)
+            order = sharded.read_sharded_order(x, node_order, whole_graph_feature)
+            sharded.check_same_basis(basis, x)
             sharding = order.sharding
         signal = order.to_canonical(x)
         if is_lazy(self.weight) or is_lazy(self.filter_weight):
@@ -221,8 +223,8 @@ class WaveletConv(Serializable, Layer):
         if self.local_conv is None:
             return y
         edges = (edge_index,) if edge_attr is None else (edge_index, edge_attr)
-        if type(x) is DTensor:
-            return y + distribute_like(self.local_conv(x.to_local(), *edges), x)
+        if is_dtensor(x):
+            return y + order.map_local(lambda z: self.local_conv(z, *edges), x)
         return y + self.local_conv(x, *edges)
 
     def response(self, basis: SpectralBasis) -> Tensor:

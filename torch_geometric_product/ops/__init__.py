@@ -1,6 +1,11 @@
 """Differentiable operators, each with its kernels for every backend."""
 
-from torch_geometric_product.ops.backend import get_backend, use_backend
+from torch_geometric_product.ops.backend import (
+    disable_autocast,
+    get_backend,
+    get_output_dtype,
+    use_backend,
+)
 from torch_geometric_product.ops.block_matmul import block_matmul, convert_blocks
 from torch_geometric_product.ops.block_matmul.blocks import Blocks
 from torch_geometric_product.ops.matrix import (
@@ -9,16 +14,12 @@ from torch_geometric_product.ops.matrix import (
     LowRankMatrix,
     Matrix,
     get_accumulator_dtype,
+    plan_matrix,
 )
-from torch_geometric_product.ops.polynomial_filter import (
-    evaluate_filter,
-    evaluate_mixed_filter,
-    get_output_dtype,
-    linear,
-    polynomial_filter,
-)
+from torch_geometric_product.ops.polynomial_filter import polynomial_filter
 from torch_geometric_product.ops.polynomial_filter.schedule import Polynomial
-from torch_geometric_product.ops.spmm import plan_matrix, sddmm, spmm
+from torch_geometric_product.ops.polynomial_filter.steps import Shift
+from torch_geometric_product.ops.spmm import sddmm, spmm
 
 __all__ = [
     "MAX_DIAGONALS",
@@ -27,14 +28,13 @@ __all__ = [
     "LowRankMatrix",
     "Matrix",
     "Polynomial",
+    "Shift",
     "block_matmul",
     "convert_blocks",
-    "evaluate_filter",
-    "evaluate_mixed_filter",
+    "disable_autocast",
     "get_accumulator_dtype",
     "get_backend",
     "get_output_dtype",
-    "linear",
     "plan_matrix",
     "polynomial_filter",
     "sddmm",

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from torch_geometric_product._compat import is_exporting
 from torch_geometric_product._validation import validate_choice
-from torch_geometric_product.ops.matrix import CSRMatrix, CSRPattern
 
 if TYPE_CHECKING:
     from torch_geometric_product.ops.block_matmul.blocks import Blocks
+    from torch_geometric_product.ops.matrix import CSRMatrix, CSRPattern
     from torch_geometric_product.ops.polynomial_filter.schedule import (
         BasisTerms,
         FilterPlanner,
@@ -114,8 +114,25 @@ def get_backend(tensor: Tensor) -> Backend:
         name = "torch"
     elif _selected_name == "triton":
         is_interpreted = tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"
-        name = "triton" if tensor.is_cuda or is_interpreted else name
+        if tensor.is_cuda or is_interpreted:
+            name = "triton"
     return load_backend(name)
+
+
+def get_output_dtype(x: Tensor) -> torch.dtype:
+    """Return the dtype that a linear layer would return."""
+    if x.dtype == torch.float64 or x.is_meta:
+        return x.dtype
+    device_type = "cpu" if x.is_cpu else x.device.type  # which is slower
+    if torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return x.dtype
+
+
+def disable_autocast(tensor: Tensor) -> torch.autocast:
+    """Return a context in which operators on this tensor's device keep their dtypes."""
+    device_type = "cpu" if tensor.is_meta else tensor.device.type
+    return torch.autocast(device_type, enabled=False)
 
 
 @torch.compiler.assume_constant_result

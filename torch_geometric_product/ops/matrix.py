@@ -1,20 +1,30 @@
-"""The storage formats of a square matrix, each a record of plain tensors.
+"""The storage formats of a square matrix, each a record of tensors, and their choice.
 
 torch's own sparse tensors support neither ``deepcopy`` nor ``fullgraph=True``. In every
 format ``value`` is the only floating-point field, and ``t()`` copies nothing.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from torch_geometric_product._compat import is_func_transform_active, is_tracing
+from torch_geometric_product._validation import MAX_MATRIX_ENTRIES
+from torch_geometric_product.ops.backend import Backend, get_backend
+from torch_geometric_product.ops.library import register_operator
 
 MAX_DIAGONALS = 4
 """The most off-diagonals of a banded matrix. An undirected cycle has four."""
 
 
 class DenseMatrix(NamedTuple):
-    """``value`` is ``[n, n]``, or ``[batch, n, n]`` with a matrix for each sample."""
+    """``value`` is ``[n, n]``, ``[batch, n, n]`` or ``[batch, steps, n, n]``.
+
+    The steps are those of the dimension before the one that the matrix acts on.
+    """
 
     value: Tensor
 
@@ -23,13 +33,17 @@ class DenseMatrix(NamedTuple):
 
 
 class LowRankMatrix(NamedTuple):
-    """``value[0] @ value[1].t()``, or its transpose, for ``value [2, n, rank]``."""
+    """``value[0] @ value[1].t()``, or its transpose, for ``value [2, n, rank]``.
+
+    Without ``has_diagonal``, its diagonal is zero.
+    """
 
     value: Tensor
     is_transposed: bool = False
+    has_diagonal: bool = True
 
     def t(self) -> LowRankMatrix:
-        return LowRankMatrix(self.value, not self.is_transposed)
+        return self._replace(is_transposed=not self.is_transposed)
 
 
 class BandedMatrix(NamedTuple):
@@ -98,4 +112,81 @@ type Matrix = DenseMatrix | LowRankMatrix | BandedMatrix | CSRMatrix | COOMatrix
 
 def get_accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype of sums, and of a matrix's values, for signals of ``dtype``."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    if dtype == torch.float64:
+        return dtype
+    return torch.float32
+
+
+def plan_matrix(
+    row: Tensor,
+    col: Tensor,
+    size: int,
+    *,
+    offsets: tuple[int, ...] | None = None,
+    allow_dense: bool = False,
+) -> Callable[[Tensor], Matrix]:
+    """Choose a format for the entries ``(row, col)``, without reading their values.
+
+    Args:
+        row: The row of each entry.
+        col: The column of each entry.
+        size: The number of rows.
+        offsets: The sorted distinct values of ``col - row``, if there are only a few.
+        allow_dense: Whether a NaN in one node may reach nodes that are not adjacent.
+
+    Returns:
+        A differentiable function from the entries' values to the matrix.
+    """
+    if max(size, row.size(0)) > MAX_MATRIX_ENTRIES:
+        raise ValueError(
+            f"a factor has {size:,} nodes and {row.size(0):,} edges, above the limit "
+            f"of {MAX_MATRIX_ENTRIES:,}; use a smaller batch, or a ProductGraph"
+        )
+    backend = get_backend(row)
+    # A directed path stays banded, so that not even a NaN travels backward in time.
+    is_one_sided = offsets and (max(offsets) <= 0 or min(offsets) >= 0)
+    if allow_dense and not is_one_sided and _is_dense_faster(backend, row, size):
+        index = row * size + col
+        return lambda value: DenseMatrix(_scatter(value, index, (size, size)))
+    if backend.name != "torch":
+        return _plan_csr(row, col, size)
+    if offsets:
+        diagonal = sum((col - row > k for k in offsets), torch.zeros_like(row))
+        index = diagonal * size + row.minimum(col)
+        shape = len(offsets), size
+        return lambda value: BandedMatrix(_scatter(value, index, shape), offsets)
+    # torch's CSR tensors exist on few devices, and hold at most size² entries.
+    if is_tracing() or row.device.type not in ("cpu", "cuda") or len(row) > size**2:
+        return lambda value: COOMatrix(value, row, col)
+    return _plan_csr(row, col, size)
+
+
+def _plan_csr(row: Tensor, col: Tensor, size: int) -> Callable[[Tensor], Matrix]:
+    build_csr: Callable[..., tuple[Tensor, ...]] = get_backend(row).build_csr
+    if is_tracing() or is_func_transform_active():
+        build_csr = _build_csr
+    pattern = CSRPattern(*build_csr(row, col, size))
+    transposed_pattern = CSRPattern(*build_csr(col, row, size))
+    return lambda value: CSRMatrix(value, pattern, transposed_pattern)
+
+
+def _is_dense_faster(backend: Backend, row: Tensor, size: int) -> bool:
+    """Compare the costs of one output: ``size`` dense or ``degree`` sparse products."""
+    degree = row.size(0) / size
+    if backend.name != "torch":
+        return 64 <= size <= 4 * degree
+    return size <= (16 + 4 * degree if row.is_cpu else 192 + 16 * degree)
+
+
+def _scatter(value: Tensor, index: Tensor, shape: tuple[int, int]) -> Tensor:
+    return value.new_zeros(math.prod(shape)).scatter_add(0, index, value).view(shape)
+
+
+def _allocate_pattern(row: Tensor, _: Tensor, size: int) -> tuple[Tensor, ...]:
+    sizes = size + 1, row.size(0), row.size(0)
+    return tuple(row.new_empty(length, dtype=torch.int32) for length in sizes)
+
+
+@register_operator(_allocate_pattern)
+def _build_csr(row: Tensor, col: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    return tuple(get_backend(row).build_csr(row, col, size))  # type: ignore[return-value]

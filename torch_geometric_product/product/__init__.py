@@ -3,6 +3,7 @@
 import torch
 
 from torch_geometric_product.product.adaptive import AdaptiveFactor
+from torch_geometric_product.product.coarse import CoarseFactor
 from torch_geometric_product.product.factor import AnyLengthPath, Factor
 from torch_geometric_product.product.graph import ProductGraph
 from torch_geometric_product.product.near import InducedFactor, NearProductGraph
@@ -12,8 +13,9 @@ torch.serialization.add_safe_globals(
     [
         AdaptiveFactor,
         AnyLengthPath,
+        CoarseFactor,
         Factor,
-        InducedFactor,
+        (InducedFactor, f"{__name__}.near.InducedFactor"),
         NearProductGraph,
         ProductGraph,
     ]

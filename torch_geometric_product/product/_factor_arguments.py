@@ -1,6 +1,6 @@
 """Reads the arguments of a ``Factor``, as an edge list or as a dense matrix."""
 
-from typing import NamedTuple
+from typing import TypedDict
 
 import torch
 from numpy.typing import ArrayLike
@@ -27,28 +27,30 @@ from torch_geometric_product._validation import (
 _MIN_DENSE_SIZE = 64  # of a well-filled matrix that is not learnable, but stays dense
 
 
-class FactorInput(NamedTuple):
-    """The tensors of a factor. A learnable ``weight`` is the caller's own tensor."""
+class FactorArguments(TypedDict):
+    """The validated arguments, which are also a factor's pickled form."""
 
-    num_nodes: int
     edge_index: Tensor | None  # None if weight is a dense matrix
-    weight: Tensor | None
-    attr: Tensor | None
-    is_transposed: bool = False  # whether that matrix is [target, source]
+    weight: Tensor | None  # if it is learnable, the caller's own tensor
+    num_nodes: int
+    edge_attr: Tensor | None
+    is_transposed: bool  # whether that matrix is [target, source]
+    lambda_max: tuple[float, ...]
 
 
-def read_factor_input(
+def read_factor_arguments(
     graph: ArrayLike | Graph,
+    *,
     edge_weight: Tensor | None,
     num_nodes: int | None,
     edge_attr: Tensor | None,
     weight_key: WeightKey,
-) -> FactorInput:
+) -> FactorArguments:
     if is_edge_index(graph, edge_weight):
-        edges = read_edges(graph, edge_weight, num_nodes, edge_attr)
+        edges = read_edges(graph, edge_weight, num_nodes=num_nodes, edge_attr=edge_attr)
         return _read_edge_list(edges, edge_weight)
     uses_own_weights = edge_weight is None and weight_key is not False
-    if getattr(graph, "ndim", None) == 3:
+    if getattr(graph, "ndim", 0) > 2:
         if is_sparse(graph) or not uses_own_weights:
             raise ValueError(
                 "a factor with one matrix for each sample must be a dense tensor that "
@@ -59,18 +61,15 @@ def read_factor_input(
         return _read_dense(graph, num_nodes, edge_attr)  # type: ignore[arg-type]
 
     edges, source = read_graph_and_weight_source(graph, weight_key, "the factor")
-    tensor, size = source.tensor, edges.num_nodes
-    if edge_weight is None and is_learnable(tensor) and is_dense_matrix(tensor, size):
-        dense = _read_dense(tensor, num_nodes, edge_attr)  # type: ignore[arg-type]
-        return dense._replace(is_transposed=source.transposed)
-    if not (edge_weight is None and num_nodes is None and edge_attr is None):
-        edges = read_edges(
-            edges.edge_index,
-            edges.edge_weight if edge_weight is None else edge_weight,
-            size if num_nodes is None else num_nodes,
-            edges.edge_attr if edge_attr is None else edge_attr,
-        )
-    return _read_edge_list(edges, tensor if edge_weight is None else edge_weight)
+    if edge_weight is None and _is_learnable_matrix(source.tensor, edges.num_nodes):
+        arguments = _read_dense(source.tensor, num_nodes, edge_attr)  # type: ignore[arg-type]
+        arguments["is_transposed"] = source.transposed
+        return arguments
+    given = {"edge_weight": edge_weight, "num_nodes": num_nodes, "edge_attr": edge_attr}
+    overrides = {name: value for name, value in given.items() if value is not None}
+    if overrides:
+        edges = read_edges(**(edges._asdict() | overrides))
+    return _read_edge_list(edges, overrides.get("edge_weight", source.tensor))
 
 
 def is_edge_index(value: object, edge_weight: Tensor | None) -> bool:
@@ -82,28 +81,38 @@ def is_edge_index(value: object, edge_weight: Tensor | None) -> bool:
     if array.shape == (2, 2):  # either two edges or a matrix
         is_integer = not array.is_floating_point() and array.dtype != torch.bool
         return is_integer or edge_weight is not None
-    return array.dim() != 3 and (array.dim() != 2 or array.size(0) != array.size(1))
+    return array.dim() < 2 or (array.dim() == 2 and array.size(0) != array.size(1))
 
 
-def is_dense_matrix(value: object, size: int) -> bool:
-    is_dense = isinstance(value, Tensor) and not is_sparse(value)
-    return is_dense and value.shape == (size, size)  # type: ignore[attr-defined]
+def _is_learnable_matrix(tensor: Tensor | None, size: int) -> bool:
+    if tensor is None or is_sparse(tensor):
+        return False
+    return is_learnable(tensor) and tensor.shape == (size, size)
 
 
-def _read_edge_list(edges: Edges, weight_source: Tensor | None) -> FactorInput:
-    size = validate_integer(edges.num_nodes, "a factor's num_nodes", 1)
-    weight = weight_source if is_learnable(weight_source) else edges.edge_weight
-    return FactorInput(size, edges.edge_index, weight, edges.edge_attr)
+def _read_edge_list(edges: Edges, weight_source: object) -> FactorArguments:
+    weight = edges.edge_weight
+    if isinstance(weight_source, Tensor) and is_learnable(weight_source):
+        weight = weight_source
+    return FactorArguments(
+        edge_index=edges.edge_index,
+        weight=weight,
+        num_nodes=validate_integer(edges.num_nodes, "a factor's num_nodes", 1),
+        edge_attr=edges.edge_attr,
+        is_transposed=False,
+        lambda_max=(),
+    )
 
 
 def _read_dense(
     matrix: Tensor, num_nodes: int | None, edge_attr: Tensor | None
-) -> FactorInput:
+) -> FactorArguments:
     size = matrix.size(-1)
-    if matrix.size(-2) != size or matrix.numel() == 0:
+    if matrix.size(-2) != size or matrix.numel() == 0 or matrix.dim() > 4:
         raise ValueError(
-            "a factor's matrix must have shape [n, n] or [batch_size, n, n], with at "
-            f"least one entry, but has {list(matrix.shape)}"
+            "a factor's matrix must have shape [n, n], [batch_size, n, n] or "
+            "[batch_size, steps, n, n], with at least one entry, but has "
+            f"{list(matrix.shape)}"
         )
     if not is_tracing() and not is_func_transform_active():
         validate_edge_weight(matrix.detach().reshape(-1), matrix.numel(), "the factor")
@@ -114,8 +123,16 @@ def _read_dense(
         validate_graph_size(entry_count, "padding the factor's matrix to num_nodes")
     if not matrix.is_floating_point():
         matrix = matrix.to(torch.get_default_dtype())
-    attr = edge_attr if edge_attr is None else to_tensor(edge_attr, "edge_attr")
-    return FactorInput(size, None, matrix, attr)
+    if edge_attr is not None:
+        edge_attr = to_tensor(edge_attr, "edge_attr")
+    return FactorArguments(
+        edge_index=None,
+        weight=matrix,
+        num_nodes=size,
+        edge_attr=edge_attr,
+        is_transposed=False,
+        lambda_max=(),
+    )
 
 
 def _is_kept_dense(graph: object, edge_attr: Tensor | None) -> bool:

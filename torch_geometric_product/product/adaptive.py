@@ -5,12 +5,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_geometric_product import ops
-from torch_geometric_product._compat import ConstantsModule
 from torch_geometric_product._validation import (
     MAX_PARAMETERS,
     validate_graph_size,
     validate_integer,
 )
+from torch_geometric_product.product.adjacency import DenseAdjacency, LowRankAdjacency
 from torch_geometric_product.product.factor import Factor
 
 
@@ -43,15 +43,14 @@ class AdaptiveFactor(Factor):
     def __init__(
         self, num_nodes: int, rank: int = 16, *, low_rank: bool = False
     ) -> None:
-        ConstantsModule.__init__(self)
-        self.num_nodes = validate_integer(num_nodes, "num_nodes", 1, MAX_PARAMETERS)
+        super().__init__([], num_nodes=validate_integer(num_nodes, "num_nodes", 1))
         self.rank = validate_integer(rank, "rank", 1, MAX_PARAMETERS // self.num_nodes)
         self.low_rank = bool(low_rank)
         if not low_rank:
-            self._validate_size("pass low_rank=True")
+            operation = "the matrix of an AdaptiveFactor"
+            validate_graph_size(self.num_nodes**2, operation, "pass low_rank=True")
         self.query = Parameter(torch.empty(self.num_nodes, self.rank))
         self.key = Parameter(torch.empty(self.num_nodes, self.rank))
-        self._attr, self._cache = None, {}
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -63,25 +62,28 @@ class AdaptiveFactor(Factor):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The current adjacency matrix ``[source, target]``."""
-        matrix = self.get_matrix()
-        if isinstance(matrix, ops.DenseMatrix):
-            return matrix.value.t()
-        self._validate_size("use AnisotropicConv with normalization='adjacency'")
-        return matrix.value[1] @ matrix.value[0].t()
+        return self._get_adjacency().get_matrix().t()
+
+    @property
+    def learnable(self) -> bool:
+        return True
+
+    @property
+    def is_dense(self) -> bool:
+        return True
 
     @property
     def device(self) -> torch.device:
         return self.query.device
 
-    def get_matrix(self) -> ops.DenseMatrix | ops.LowRankMatrix:
+    def _get_adjacency(self) -> DenseAdjacency:
         dtype = ops.get_accumulator_dtype(self.query.dtype)
-        if not self.low_rank:
-            return ops.DenseMatrix((self.query @ self.key.t()).softmax(1, dtype=dtype))
-        parts = self.query.softmax(1, dtype=dtype), self.key.softmax(0, dtype=dtype)
-        return ops.LowRankMatrix(torch.stack(parts))
-
-    def _validate_size(self, hint: str) -> None:
-        validate_graph_size(self.num_nodes**2, "the matrix of an AdaptiveFactor", hint)
+        if self.low_rank:
+            left = self.query.softmax(1, dtype=dtype)
+            right = self.key.softmax(0, dtype=dtype)
+            return LowRankAdjacency(torch.stack([left, right]))
+        matrix = (self.query @ self.key.t()).softmax(1, dtype=dtype)
+        return DenseAdjacency(matrix, self.num_nodes, is_transposed=True)
 
     def extra_repr(self) -> str:
         return f"num_nodes={self.num_nodes}, rank={self.rank}, low_rank={self.low_rank}"

@@ -1,134 +1,463 @@
-"""One interface to dense and sparse adjacencies, for the normalizations to share."""
+"""The weighted edges along one axis, as an edge list or as a matrix.
 
-from typing import Literal, NamedTuple
+An adjacency is immutable, so its cache needs no invalidation. A constant factor keeps
+one adjacency, and a learnable factor creates a new one for each call.
+"""
+
+import abc
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_geometric_product import ops
+from torch_geometric_product._compat import (
+    is_func_transform_active,
+    is_strict_tracing,
+    is_tracing,
+    suspend_tracing,
+)
 from torch_geometric_product._graph_io import Edges
-from torch_geometric_product._validation import validate_graph_size
-from torch_geometric_product.product.domains.edge_index import AnyFactor
+from torch_geometric_product._validation import validate_edge_attr, validate_graph_size
+from torch_geometric_product.product.edges import select_columns
 
 type End = Literal["source", "target"]
 
 
-class SparseAdjacency(NamedTuple):
-    """Edges without self loops. Edge values are ``[E]``, and node values ``[n]``.
+class Entries(NamedTuple):
+    """A value for each edge but the self loops, and one for each node, or ``None``."""
+
+    off_diagonal: Tensor
+    diagonal: Tensor | None = None
+
+
+class Cache:
+    """The results that follow from an immutable value.
+
+    Args:
+        is_persistent: Whether the value outlives the call that creates it. The results
+            are then plain tensors, whatever mode the first call runs in.
+    """
+
+    def __init__(self, is_persistent: bool) -> None:
+        self.is_persistent = (
+            is_persistent and not is_tracing() and not is_func_transform_active()
+        )
+        self._results: dict[Hashable, Any] = {}
+
+    def get_or_compute[T](self, key: Hashable, compute: Callable[[], T]) -> T:
+        if is_tracing():  # a program that read the cache would often recompile
+            if not self.is_persistent or is_strict_tracing():
+                return compute()
+            with suspend_tracing():  # torch.export stores the result, not its steps
+                return compute()
+        if key in self._results:
+            return self._results[key]
+        if is_func_transform_active():  # its tensors must not outlive it
+            return compute()
+        if self.is_persistent:
+            compute = torch.inference_mode(False)(compute)
+        self._results[key] = result = compute()
+        return result
+
+
+class EdgePattern:
+    """The edges of a graph, without their values.
+
+    Args:
+        index: All edges, of shape ``[2, E]``.
+        num_nodes: The number of nodes.
+        split_ids: The indices of the other edges and of the self loops, or ``None`` if
+            there is no self loop.
+        offsets: The sorted distinct non-zero values of ``source - target``, if few.
+        is_persistent: As in :class:`Cache`. Otherwise the edges may be those of a batch
+            of graphs, which never share a dense matrix, since it spreads a NaN.
 
     Attributes:
-        epsilon: The smallest degree whose gradient the weights' own dtype can hold, or
-            ``None`` if the graph is unweighted.
+        source: The first node of each edge but the self loops.
+        target: Its second node.
+        rank: Each node's position along a path or cycle that is not numbered in order.
+    """
+
+    rank: Tensor | None = None
+
+    def __init__(
+        self,
+        index: Tensor,
+        num_nodes: int,
+        *,
+        split_ids: tuple[Tensor, Tensor] | None = None,
+        offsets: tuple[int, ...] | None = None,
+        is_persistent: bool = False,
+    ) -> None:
+        self.index = index
+        self.num_nodes = num_nodes
+        self.split_ids = split_ids
+        self.offsets = offsets
+        self.allows_dense = is_persistent
+        self.cache = Cache(is_persistent)
+        if split_ids is not None:
+            index = select_columns(index, split_ids[0])
+        self.source, self.target = index.unbind()
+
+    @staticmethod
+    def analyze(index: Tensor, num_nodes: int) -> EdgePattern:
+        """Find the self loops and the offsets, so that no layer has to read them."""
+        split_ids = offsets = None
+        if not index.is_meta:
+            differences = index[0] - index[1]
+            if not differences.all():
+                is_loop = differences == 0
+                split_ids = (~is_loop).nonzero()[:, 0], is_loop.nonzero()[:, 0]
+            if len(differences) <= (ops.MAX_DIAGONALS + 1) * num_nodes:
+                offsets = _find_offsets(differences)
+        return EdgePattern(
+            index, num_nodes, split_ids=split_ids, offsets=offsets, is_persistent=True
+        )
+
+    def replace_index(self, index: Tensor) -> EdgePattern:
+        """Return the pattern of the same edges on the device of ``index``."""
+        if index is self.index:
+            return self
+        split_ids = None
+        if self.split_ids is not None:
+            edge_ids, loop_ids = self.split_ids
+            split_ids = edge_ids.to(index.device), loop_ids.to(index.device)
+        pattern = EdgePattern(
+            index,
+            self.num_nodes,
+            split_ids=split_ids,
+            offsets=self.offsets,
+            is_persistent=True,
+        )
+        if self.rank is not None:
+            pattern.rank = self.rank.to(index.device)
+        return pattern
+
+    def plan_matrix(self, has_diagonal: bool) -> Callable[[Tensor], ops.Matrix]:
+        """Return the function from concatenated :class:`Entries` to their matrix."""
+        row = self.target
+        col = self.source
+        offsets = self.offsets
+        if has_diagonal:
+            nodes = torch.arange(self.num_nodes, device=row.device)
+            row = torch.cat([row, nodes])
+            col = torch.cat([col, nodes])
+            if offsets is not None:
+                offsets = tuple(sorted((0, *offsets)))
+        return ops.plan_matrix(
+            row, col, self.num_nodes, offsets=offsets, allow_dense=self.allows_dense
+        )
+
+
+class Adjacency(abc.ABC):
+    """The operations from which normalizations are written once for all formats.
+
+    An *edge value* has the shape of :meth:`get_weight`, and a *node value* is
+    ``[*batch_shape, num_nodes]``.
+
+    Attributes:
+        weight: The given weights in any shape, or ``None`` for an unweighted graph.
+        batch_shape: ``()``, or the shape of a stack of matrices for samples and steps.
+        offsets: As in :class:`EdgePattern`.
+        rank: Likewise.
+        lambda_max: The values of the ``lambda_max`` attribute that the user gave.
+        mask: An ``Explainer``'s scale for each edge's message.
+        label_fibers: Returns each node's fiber, if the nodes form several fibers.
+        is_nonnegative: Whether the weights are known not to be negative.
+    """
+
+    num_nodes: int
+    device: torch.device
+    weight: Tensor | None
+    cache: Cache
+    batch_shape: tuple[int, ...] = ()
+    offsets: tuple[int, ...] | None = None
+    rank: Tensor | None = None
+    lambda_max: tuple[float, ...] = ()
+    mask: Tensor | None = None
+    label_fibers: Callable[[], Tensor] | None = None
+    is_nonnegative = False
+
+    @abc.abstractmethod
+    def get_edges(self) -> Edges:
+        """Return all edges, self loops included, in the order that the user gave."""
+
+    @abc.abstractmethod
+    def get_weight(self, dtype: torch.dtype) -> Tensor:
+        """Return the weights without self loops, with at least this precision."""
+
+    @abc.abstractmethod
+    def get_indicator(self, weight: Tensor) -> Tensor:
+        """Return the edge value that is 1 on each edge, with the dtype of weight."""
+
+    @abc.abstractmethod
+    def sum_at(self, end: End, edge_values: Tensor) -> Tensor:
+        """Return, for each node, the sum over the edges of which it is that end."""
+
+    @abc.abstractmethod
+    def gather(self, end: End, node_values: Tensor) -> Tensor:
+        """Return, for each edge, the value of that end."""
+
+    @abc.abstractmethod
+    def sum_loops(self, dtype: torch.dtype, weighted: bool) -> Tensor | None:
+        """Return each node's total weight or number of self loops, if there are any."""
+
+    @abc.abstractmethod
+    def fill_loops(self, dtype: torch.dtype, fill: float) -> Tensor:
+        """Return the weight of each node's self loop, or ``fill`` if it has none."""
+
+    @abc.abstractmethod
+    def build_matrix(self, entries: Entries) -> ops.Matrix:
+        """Return the matrix ``[target, source]``, in the backend's best format."""
+
+    def select(self, pattern: EdgePattern, edge_ids: Tensor) -> SparseAdjacency:
+        """Return the graph whose edge k has the values of edge ``edge_ids[k]``."""
+        _, weight, _, attr = self.get_edges()
+        selection = SparseAdjacency(
+            pattern,
+            _select_rows(weight, edge_ids),
+            _select_rows(attr, edge_ids),
+            is_persistent=self.cache.is_persistent,
+        )
+        selection.mask = _select_rows(self.mask, edge_ids)
+        selection.is_nonnegative = self.is_nonnegative
+        return selection
+
+    def get_operator(self, dtype: torch.dtype) -> ops.Matrix | None:
+        """Return the unnormalized matrix, if it is stored as one."""
+        return None
+
+
+class SparseAdjacency(Adjacency):
+    """An edge list. ``weight``, ``attr`` and ``mask`` follow ``pattern.index``."""
+
+    def __init__(
+        self,
+        pattern: EdgePattern,
+        weight: Tensor | None = None,
+        attr: Tensor | None = None,
+        *,
+        is_persistent: bool = False,
+    ) -> None:
+        self.pattern = pattern
+        self.weight = weight
+        self.attr = attr
+        self.num_nodes = pattern.num_nodes
+        self.offsets = pattern.offsets
+        self.rank = pattern.rank
+        self.device = pattern.index.device
+        self.cache = Cache(is_persistent)
+        self.is_nonnegative = weight is None
+
+    def get_edges(self) -> Edges:
+        return Edges(self.pattern.index, self.weight, self.num_nodes, self.attr)
+
+    def get_weight(self, dtype: torch.dtype) -> Tensor:
+        if self.weight is None:
+            return torch.ones_like(self.pattern.source, dtype=dtype)
+        return _promote(self.remove_loops(self.weight), dtype)
+
+    def get_indicator(self, weight: Tensor) -> Tensor:
+        return torch.ones_like(weight)
+
+    def sum_at(self, end: End, edge_values: Tensor) -> Tensor:
+        total = edge_values.new_zeros(self.num_nodes)
+        return total.scatter_add(0, getattr(self.pattern, end), edge_values)
+
+    def gather(self, end: End, node_values: Tensor) -> Tensor:
+        return node_values.index_select(0, getattr(self.pattern, end))
+
+    def sum_loops(self, dtype: torch.dtype, weighted: bool) -> Tensor | None:
+        if self.pattern.split_ids is None:
+            return None
+        node, weight = self._list_loops(dtype, weighted)
+        return weight.new_zeros(self.num_nodes).scatter_add(0, node, weight)
+
+    def fill_loops(self, dtype: torch.dtype, fill: float) -> Tensor:
+        diagonal = self.pattern.index.new_full((self.num_nodes,), fill, dtype=dtype)
+        if self.pattern.split_ids is None:
+            return diagonal
+        node, weight = self._list_loops(dtype, weighted=True)
+        return diagonal.index_put((node,), weight)
+
+    def build_matrix(self, entries: Entries) -> ops.Matrix:
+        value, diagonal = entries
+        if self.mask is not None:
+            value = value * self.remove_loops(self.mask).to(value.dtype)
+        has_diagonal = diagonal is not None
+        fill_matrix = self.pattern.cache.get_or_compute(
+            ("plan", has_diagonal, ops.get_backend(value).name),
+            lambda: self.pattern.plan_matrix(has_diagonal),
+        )
+        if diagonal is not None:
+            value = torch.cat([value, diagonal])
+        return fill_matrix(value)
+
+    def remove_loops(self, values: Tensor) -> Tensor:
+        """Return the rows of ``values [E, ...]`` that belong to no self loop."""
+        if self.pattern.split_ids is None:
+            return values
+        return values.index_select(0, self.pattern.split_ids[0])
+
+    def _list_loops(self, dtype: torch.dtype, weighted: bool) -> tuple[Tensor, Tensor]:
+        """Return the node and the masked weight of each self loop."""
+        assert self.pattern.split_ids is not None
+        loop_ids = self.pattern.split_ids[1]
+        node = self.pattern.index[0].index_select(0, loop_ids)
+        if self.weight is None or not weighted:
+            weight = torch.ones_like(node, dtype=dtype)
+        else:
+            weight = self.weight.index_select(0, loop_ids).to(dtype)
+        if self.mask is not None:
+            weight = weight * self.mask.index_select(0, loop_ids).to(dtype)
+        return node, weight
+
+
+class DenseAdjacency(Adjacency):
+    """A matrix ``[*batch_shape, target, source]``, whose zero entries are no edges.
+
+    Args:
+        weight: The user's matrix, which may lack the last nodes.
+        num_nodes: The number of nodes.
+        attr: A row for each entry of ``weight``, or for each non-zero one.
+        is_transposed: Whether ``weight`` is ``[target, source]``.
+        is_persistent: As in :class:`Cache`.
     """
 
     weight: Tensor
-    source: Tensor
-    target: Tensor
-    size: int
-    loops: Edges | None
-    epsilon: float | None
-    is_learnable: bool
 
-    def sum_at(self, end: End, values: Tensor) -> Tensor:
-        """Return, for each node, the sum over the edges of which it is that end."""
-        index = self.source if end == "source" else self.target
-        return values.new_zeros(self.size).scatter_add(0, index, values)
+    def __init__(
+        self,
+        weight: Tensor,
+        num_nodes: int,
+        attr: Tensor | None = None,
+        *,
+        is_transposed: bool = False,
+        is_persistent: bool = False,
+    ) -> None:
+        self.weight = weight
+        self.num_nodes = num_nodes
+        self.attr = attr
+        self.is_transposed = is_transposed
+        self.device = weight.device
+        self.batch_shape = tuple(weight.shape[:-2])
+        self.cache = Cache(is_persistent)
+
+    def get_matrix(self) -> Tensor:
+        """Return ``[*batch_shape, target, source]``, self loops included."""
+        matrix = self.weight
+        if padding := self.num_nodes - matrix.size(-1):
+            matrix = torch.nn.functional.pad(matrix, (0, padding, 0, padding))
+        if self.is_transposed:
+            return matrix
+        return matrix.mT
+
+    def get_operator(self, dtype: torch.dtype) -> ops.Matrix:
+        return ops.DenseMatrix(self.get_matrix().to(dtype))
+
+    def get_edges(self) -> Edges:
+        if self.batch_shape:
+            raise ValueError(
+                "the factor has one matrix for each sample, so it has no single edge "
+                "list; use AnisotropicConv or a GCN, SAGE, GIN, GraphConv or Cheb "
+                "conv, or create a Factor of one matrix"
+            )
+        index = self.weight.nonzero().t().contiguous()
+        entry_ids = index[0] * self.weight.size(1) + index[1]
+        attr = self.attr
+        if attr is not None and attr.shape[:1] == (self.weight.numel(),):
+            attr = attr[entry_ids]
+        validate_edge_attr(attr, len(entry_ids))
+        if self.is_transposed:
+            index = index.flip(0)
+        return Edges(index, self.weight.reshape(-1)[entry_ids], self.num_nodes, attr)
+
+    def get_weight(self, dtype: torch.dtype) -> Tensor:
+        matrix = _promote(self.get_matrix(), dtype)
+        is_loop = torch.eye(self.num_nodes, dtype=torch.bool, device=self.device)
+        return matrix.masked_fill(is_loop, 0)
+
+    def get_indicator(self, weight: Tensor) -> Tensor:
+        return weight.ne(0).to(weight.dtype)
+
+    def sum_at(self, end: End, edge_values: Tensor) -> Tensor:
+        return edge_values.sum(_OTHER_END_DIMS[end])
 
     def gather(self, end: End, node_values: Tensor) -> Tensor:
-        """Return, for each edge, the value of that end."""
-        return node_values.index_select(
-            0, self.source if end == "source" else self.target
+        return node_values.unsqueeze(_OTHER_END_DIMS[end])
+
+    def sum_loops(self, dtype: torch.dtype, weighted: bool) -> Tensor:
+        loops = self.get_matrix().diagonal(dim1=-2, dim2=-1).to(dtype)
+        if weighted:
+            return loops
+        return self.get_indicator(loops)
+
+    def fill_loops(self, dtype: torch.dtype, fill: float) -> Tensor:
+        loops = self.sum_loops(dtype, weighted=True)
+        return loops.where(loops != 0, fill)
+
+    def build_matrix(self, entries: Entries) -> ops.Matrix:
+        value, diagonal = entries
+        if diagonal is not None:
+            value = value + diagonal.diag_embed()
+        return ops.DenseMatrix(value)
+
+
+class LowRankAdjacency(DenseAdjacency):
+    """The matrix ``U Vᵀ``, for ``weight [2, n, rank]`` that stacks U and V.
+
+    Only a normalization or an edge list builds its n × n entries.
+    """
+
+    def __init__(self, weight: Tensor, has_loops: bool = True) -> None:
+        super().__init__(weight, weight.size(1))
+        self.batch_shape = ()
+        self.has_loops = has_loops
+
+    def get_matrix(self) -> Tensor:
+        validate_graph_size(
+            self.num_nodes**2,
+            "the matrix of a low-rank factor",
+            "use AnisotropicConv with normalization='adjacency'",
         )
+        left, right = self.weight.unbind()
+        matrix = self.cache.get_or_compute("matrix", lambda: left @ right.t())
+        if self.has_loops:
+            return matrix
+        return matrix - matrix.diagonal().diag_embed()
 
-    def get_indicator(self) -> Tensor:
-        """Return the weights of the unweighted graph."""
-        return torch.ones_like(self.weight)
+    def get_operator(self, dtype: torch.dtype) -> ops.Matrix:
+        return ops.LowRankMatrix(self.weight.to(dtype), has_diagonal=self.has_loops)
 
-    def sum_loops(self, weighted: bool) -> Tensor | None:
-        """Return each node's total weight or number of self loops, if there are any."""
-        if self.loops is None:
-            return None
-        node, weight = self._get_loops(self.loops, weighted)
-        return weight.new_zeros(self.size).scatter_add(0, node, weight)
-
-    def fill_loops(self, fill: float) -> Tensor:
-        """Return the weight of each node's self loop, or ``fill`` if it has none."""
-        diagonal = self.weight.new_full((self.size,), fill)
-        if self.loops is None:
-            return diagonal
-        node, weight = self._get_loops(self.loops, True)
-        return diagonal.index_put((node,), weight)
-
-    def _get_loops(self, loops: Edges, weighted: bool) -> tuple[Tensor, Tensor]:
-        node, weight = loops.edge_index[0], loops.edge_weight
-        if weight is None or not weighted:
-            return node, torch.ones_like(node, dtype=self.weight.dtype)
-        return node, weight.to(self.weight.dtype)
+    def get_edges(self) -> Edges:
+        return DenseAdjacency(self.get_matrix().t(), self.num_nodes).get_edges()
 
 
-class DenseAdjacency(NamedTuple):
-    """Edge values are ``[..., target, source]`` with a zero diagonal."""
-
-    weight: Tensor
-    loops: Tensor
-    epsilon: float
-    is_learnable: bool
-
-    def sum_at(self, end: End, values: Tensor) -> Tensor:
-        return values.sum(-2 if end == "source" else -1)
-
-    def gather(self, end: End, node_values: Tensor) -> Tensor:
-        return node_values.unsqueeze(-2 if end == "source" else -1)
-
-    def get_indicator(self) -> Tensor:
-        return self.weight.ne(0).to(self.weight.dtype)
-
-    def sum_loops(self, weighted: bool) -> Tensor:
-        return self.loops if weighted else self.loops.ne(0).to(self.loops.dtype)
-
-    def fill_loops(self, fill: float) -> Tensor:
-        return self.loops.where(self.loops != 0, fill)
+_OTHER_END_DIMS = {"source": -2, "target": -1}
 
 
-type Adjacency = SparseAdjacency | DenseAdjacency
+def _promote(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, dtype))
 
 
-def read_adjacency(
-    factor: AnyFactor, dtype: torch.dtype, reverse: bool = False
-) -> Adjacency:
-    """Return a factor's current weights, with at least the precision of ``dtype``."""
-    matrix = factor.get_matrix()
-    if matrix is not None:
-        value = (
-            matrix.value if isinstance(matrix, ops.DenseMatrix) else _to_dense(matrix)
-        )
-        weight = (value.mT if reverse else value).to(
-            torch.promote_types(value.dtype, dtype)
-        )
-        is_loop = torch.eye(weight.size(-1), dtype=torch.bool, device=weight.device)
-        loops = weight.diagonal(dim1=-2, dim2=-1)
-        return DenseAdjacency(
-            weight.masked_fill(is_loop, 0), loops, _get_epsilon(value), factor.learnable
-        )
-    index, own, size, _ = factor.edges()
-    source, target = index.unbind()[:: -1 if reverse else 1]
-    if own is None:
-        weight, epsilon = torch.ones_like(source, dtype=dtype), None
-    else:
-        weight = own.to(torch.promote_types(own.dtype, dtype))
-        epsilon = _get_epsilon(own)
-    return SparseAdjacency(
-        weight, source, target, size, factor.select_loops(), epsilon, factor.learnable
-    )
+def _select_rows(values: Tensor | None, row_ids: Tensor) -> Tensor | None:
+    if values is None:
+        return None
+    return values.index_select(0, row_ids)
 
 
-def _to_dense(matrix: ops.LowRankMatrix) -> Tensor:
-    u, v = matrix.value.unbind()
-    hint = "use AnisotropicConv with normalization='adjacency'"
-    validate_graph_size(u.size(0) ** 2, "the matrix of a low-rank factor", hint)
-    return u @ v.t()
-
-
-def _get_epsilon(weight: Tensor) -> float:
-    """A gradient grows as 1 / degree, and must stay below the dtype's maximum."""
-    return torch.finfo(weight.dtype).tiny ** 0.85
+def _find_offsets(differences: Tensor) -> tuple[int, ...] | None:
+    """Return the sorted distinct non-zero values, or ``None`` if there are many."""
+    # A sample rejects most graphs, and leaves few values of the others to be sorted.
+    sample = differences[:: len(differences) // 256 + 1]
+    offsets = set(sample.tolist()) - {0}
+    if len(offsets) <= ops.MAX_DIAGONALS and len(sample) < len(differences):
+        is_new = differences != 0
+        for offset in offsets:
+            is_new &= differences != offset
+        offsets.update(differences[is_new].unique()[: ops.MAX_DIAGONALS + 1].tolist())
+    if len(offsets) > ops.MAX_DIAGONALS:
+        return None
+    return tuple(sorted(offsets))

@@ -1,152 +1,146 @@
-"""Builds the matrices ``[target, source]`` by which layers multiply along a factor."""
+"""Raises a shift to a power, where that is cheaper than repeated products."""
 
-import functools
-from collections.abc import Callable
+import math
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torch_geometric_product import ops
+from torch_geometric_product._compat import is_exporting, is_tracing
 from torch_geometric_product.product.adjacency import (
     Adjacency,
     DenseAdjacency,
     SparseAdjacency,
-    read_adjacency,
 )
-from torch_geometric_product.product.domains.edge_index import AnyFactor, EdgeSubset
-from torch_geometric_product.product.normalization import (
-    AS_GIVEN,
-    Entries,
-    Normalization,
-)
+from torch_geometric_product.product.normalization import Normalization
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_MAX_FILL_RATIO = 8  # of the entries of a cached power to those of the shift
 
 
-def build_shift_matrix(
-    factor: AnyFactor,
-    x: Tensor,
-    normalization: Normalization,
-    reverse: bool = False,
-    dilation: int = 1,
-) -> ops.Matrix:
-    """Return the normalized adjacency, in the best format for the signal ``x``.
-
-    A constant factor caches the result. ``reverse`` reverses the edges first.
-    ``dilation`` is a power of the result, for factors that :func:`can_dilate`.
-    """
+def get_power(
+    adjacency: Adjacency, normalization: Normalization, exponent: int, *, x: Tensor
+) -> ops.Matrix | None:
+    """Return the power of the shift, or ``None`` if products with x are cheaper."""
     dtype = ops.get_accumulator_dtype(x.dtype)
 
-    def build() -> ops.Matrix:
-        if factor.is_dense and normalization is AS_GIVEN:
-            given = factor.get_matrix()
-            assert given is not None
-            given = given._replace(value=given.value.to(dtype))
-            return _compute_dense_power(given.t() if reverse else given, dilation)
-        adjacency = read_adjacency(factor, dtype, reverse)
-        value, diagonal = normalization.function(adjacency, *normalization.options)
-        if isinstance(factor, EdgeSubset) and factor.mask is not None:
-            value = value * factor.mask[factor.ids]
-            if (
-                normalization is AS_GIVEN
-                and (loops := factor.select_loops()) is not None
-            ):
-                scale = factor.mask[factor.loop_ids].to(value.dtype)
-                scale = (
-                    scale if loops.edge_weight is None else scale * loops.edge_weight
-                )
-                diagonal = scale.new_zeros(factor.num_nodes).scatter_add(
-                    0, loops.edge_index[0], scale
-                )
-        entries = Entries(
-            value.to(dtype), diagonal if diagonal is None else diagonal.to(dtype)
-        )
-        if dilation > 1 and isinstance(adjacency, SparseAdjacency):
-            return _compute_banded_power(factor, adjacency, entries, reverse, dilation)
-        matrix = assemble_matrix(factor, adjacency, entries, x, reverse)
-        return _compute_dense_power(matrix, dilation)
+    def compute_power() -> ops.Matrix | None:
+        if not isinstance(adjacency, SparseAdjacency):
+            return _compute_dense_power(
+                normalization.get_matrix(adjacency, x), exponent
+            )
+        power = _compute_path_power(adjacency, normalization, exponent, dtype=dtype)
+        if power is None and adjacency.cache.is_persistent and not is_tracing():
+            shift = to_scipy(adjacency, normalization, dtype)
+            return _compute_sparse_power(shift, exponent, x.device)
+        return power
 
-    if factor.learnable:
-        return build()
-    key = normalization, dtype, reverse, dilation
-    return factor.remember((*key, ops.get_backend(x).name), build)
+    if _are_dense_products_cheaper(adjacency, exponent, x):
+        return None
+    key = normalization, exponent, dtype, ops.get_backend(x).name
+    return adjacency.cache.get_or_compute(key, compute_power)
 
 
-def can_dilate(factor: AnyFactor) -> bool:
-    """Return whether a power of the factor's shift has a known structure."""
-    return bool(factor.offsets) or factor.is_dense
+def to_scipy(
+    adjacency: SparseAdjacency, normalization: Normalization, dtype: torch.dtype
+) -> csr_array:
+    """Return the shift ``[target, source]`` of a constant adjacency."""
+    from scipy.sparse import csr_array, diags_array  # slow to import
+
+    value, diagonal = normalization.compute_entries(adjacency, dtype)
+    index = torch.stack([adjacency.pattern.target, adjacency.pattern.source]).int()
+    entries = value.numpy(force=True), index.numpy(force=True)
+    shift = csr_array(entries, (adjacency.num_nodes, adjacency.num_nodes))
+    if diagonal is not None:
+        shift = shift + diags_array(diagonal.numpy(force=True))
+    if normalization.is_transposed:
+        return shift.T.tocsr()
+    return shift
 
 
-def assemble_matrix(
-    factor: AnyFactor, adjacency: Adjacency, entries: Entries, x: Tensor, reverse: bool
-) -> ops.Matrix:
-    """Put the entries into a matrix. Both directions share one cached pattern."""
-    value, diagonal = entries
-    if isinstance(adjacency, DenseAdjacency):
-        return ops.DenseMatrix(
-            value if diagonal is None else value + diagonal.diag_embed()
-        )
-
-    def plan() -> Callable[[Tensor], ops.Matrix]:
-        row, col, offsets = adjacency.target, adjacency.source, factor.offsets
-        row, col = (col, row) if reverse else (row, col)
-        if diagonal is not None:
-            nodes = torch.arange(adjacency.size, device=row.device)
-            row, col = torch.cat([row, nodes]), torch.cat([col, nodes])
-            offsets = offsets if offsets is None else tuple(sorted((0, *offsets)))
-        # The graphs of a batch must not share a dense matrix, which would spread a NaN.
-        allow_dense = not isinstance(factor, EdgeSubset)
-        return ops.plan_matrix(row, col, adjacency.size, offsets, allow_dense)
-
-    build = factor.remember(("plan", diagonal is None, ops.get_backend(x).name), plan)
-    matrix = build(value if diagonal is None else torch.cat([value, diagonal]))
-    return matrix.t() if reverse else matrix
+def _are_dense_products_cheaper(adjacency: Adjacency, exponent: int, x: Tensor) -> bool:
+    """Compare the columns of both ways, for a matrix that changes in every call."""
+    if type(adjacency) is not DenseAdjacency or adjacency.cache.is_persistent:
+        return False
+    if is_tracing():  # a comparison would restrict the batch size
+        return False
+    size = adjacency.num_nodes
+    signal_columns = x.numel() / size / math.prod(adjacency.batch_shape)
+    return (exponent - 1) * signal_columns < size * math.log2(exponent)
 
 
-def _compute_dense_power(matrix: ops.Matrix, exponent: int) -> ops.Matrix:
-    if exponent == 1:
-        return matrix
-    device_type = "cpu" if matrix.value.is_meta else matrix.value.device.type
-    with torch.autocast(device_type, enabled=False):  # the result may be cached
+def _compute_dense_power(matrix: ops.Matrix, exponent: int) -> ops.Matrix | None:
+    with ops.disable_autocast(matrix.value):  # the result may be cached
         if isinstance(matrix, ops.DenseMatrix):
             return ops.DenseMatrix(torch.linalg.matrix_power(matrix.value, exponent))
-        u, v = matrix.value.unbind()  # a low-rank matrix
-        core = torch.linalg.matrix_power(v.t() @ u, exponent - 1)
-        return matrix._replace(value=torch.stack([u @ core, v]))
+        assert isinstance(matrix, ops.LowRankMatrix)
+        if not matrix.has_diagonal:
+            return None
+        left, right = matrix.value.unbind()
+        core = torch.linalg.matrix_power(right.t() @ left, exponent - 1)
+        return matrix._replace(value=torch.stack([left @ core, right]))
 
 
-def _compute_banded_power(
-    factor: AnyFactor,
+def _compute_path_power(
     adjacency: SparseAdjacency,
-    entries: Entries,
-    reverse: bool,
+    normalization: Normalization,
     exponent: int,
-) -> ops.Matrix:
-    """Compute the power by repeated squaring, on diagonals that are indexed by row."""
-    size, (value, diagonal) = adjacency.size, entries
-    differences = adjacency.source - adjacency.target
-    offsets = [-offset if reverse else offset for offset in factor.offsets or ()]
-    base = {k: adjacency.sum_at("target", value * (differences == k)) for k in offsets}
-    base |= {} if diagonal is None else {0: diagonal}
+    *,
+    dtype: torch.dtype,
+) -> ops.Matrix | None:
+    """Return the power of a shift with a single diagonal, which has one too."""
+    if adjacency.offsets is None or len(adjacency.offsets) != 1:
+        return None
+    value, diagonal = normalization.compute_entries(adjacency, dtype)
+    if diagonal is not None:
+        return None
+    offset = adjacency.offsets[0]
+    size = adjacency.num_nodes
+    # A diagonal is indexed by each edge's lower node, and is zero past its end.
+    base = adjacency.sum_at("source" if offset < 0 else "target", value)
 
-    def multiply(
-        left: dict[int, Tensor], right: dict[int, Tensor]
-    ) -> dict[int, Tensor]:
-        product: dict[int, Tensor] = {}
-        for i, u in left.items():
-            for j, v in right.items():
-                if abs(i + j) < size:  # u is zero in the rows that wrap around
-                    term = u * v.roll(-i)
-                    product[i + j] = product[i + j] + term if i + j in product else term
-        return product
+    def multiply(left: Tensor, right: Tensor, left_exponent: int) -> Tensor:
+        distance = abs(offset) * left_exponent
+        return left * torch.nn.functional.pad(right, (0, distance))[distance:]
 
     power = base
+    reached = 1
     for bit in f"{exponent:b}"[1:]:
-        power = multiply(power, power)
-        power = multiply(power, base) if bit == "1" else power
-    offsets = sorted(power)
-    spans = {k: (max(-k, 0), size - max(k, 0)) for k in offsets}
-    arange = functools.partial(torch.arange, device=value.device)
-    empty = differences[:0]
-    row = torch.cat([empty, *(arange(*spans[k]) for k in offsets)])
-    col = torch.cat([empty, *(arange(*spans[k]) + k for k in offsets)])
-    value = torch.cat([value[:0], *(power[k][slice(*spans[k])] for k in offsets)])
-    return ops.plan_matrix(row, col, size, tuple(offsets))(value)
+        power = multiply(power, power, reached)
+        reached *= 2
+        if bit == "1":
+            power = multiply(power, base, reached)
+            reached += 1
+    if normalization.is_transposed:
+        offset = -offset
+    offset *= exponent
+    if is_exporting():  # this format holds for every length, however short
+        return ops.BandedMatrix(power[None], (offset,))
+    offset = max(-size, min(offset, size))
+    row = torch.arange(size - abs(offset), device=value.device) + max(-offset, 0)
+    fill_matrix = ops.plan_matrix(row, row + offset, size, offsets=(offset,))
+    return fill_matrix(power[: row.size(0)])
+
+
+def _compute_sparse_power(
+    shift: csr_array, exponent: int, device: torch.device
+) -> ops.Matrix | None:
+    """Square repeatedly, unless the power has more entries than products read."""
+    size = shift.shape[0]
+    max_entry_count = min(exponent, _MAX_FILL_RATIO) * max(shift.nnz, size)
+    power = shift
+    for bit in f"{exponent:b}"[1:]:
+        for right in [power, shift][: 1 + int(bit)]:
+            product_count = np.diff(right.indptr)[power.indices].sum(dtype=np.int64)
+            if product_count > _MAX_FILL_RATIO * max_entry_count:
+                return None
+            power = power @ right
+            if power.nnz > max_entry_count:
+                return None
+    entries = power.tocoo()
+    row, col = torch.from_numpy(np.stack(entries.coords)).to(device, torch.long)
+    return ops.plan_matrix(row, col, size)(torch.from_numpy(entries.data).to(device))

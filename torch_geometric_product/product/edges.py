@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,14 +12,39 @@ from torch_geometric_product._graph_io import Edges
 from torch_geometric_product._validation import validate_graph_size
 
 
+class AxisEdges(NamedTuple):
+    """The indices of an axis's edges, and ``EdgePattern``'s ``split_ids`` of those."""
+
+    edge_ids: Tensor
+    split_ids: tuple[Tensor, Tensor] | None = None
+
+
 def build_chain(
-    num_nodes: int, directed: bool, closed: bool, device: torch.device | None = None
-) -> Edges:
-    """Return the edges of a path, or of a cycle if ``closed``."""
-    source = torch.arange(num_nodes if closed else num_nodes - 1, device=device)
-    index = torch.stack([source, (source + 1) % num_nodes if closed else source + 1])
-    index = index if directed else torch.cat([index, index.flip(0)], dim=1)
-    return Edges(index, None, num_nodes)
+    num_nodes: int,
+    directed: bool,
+    *,
+    closed: bool = False,
+    device: torch.device | None = None,
+) -> Tensor:
+    """Return the ``edge_index`` of a path, or of a cycle if ``closed``."""
+    nodes = torch.arange(num_nodes, device=device)
+    if closed:
+        index = torch.stack([nodes, nodes.roll(-1)])
+    else:
+        index = torch.stack([nodes[:-1], nodes[1:]])
+    if directed:
+        return index
+    return torch.cat([index, index.flip(0)], dim=1)
+
+
+def select_columns(matrix: Tensor, column_ids: Tensor) -> Tensor:
+    """Return ``matrix[:, column_ids]``, faster than ``index_select`` does on a CPU."""
+    return matrix.gather(1, column_ids.expand(matrix.size(0), -1))
+
+
+def remove_loops(edges: Edges) -> Edges:
+    source, target = edges.edge_index
+    return edges.select((source != target).nonzero()[:, 0])
 
 
 def copy_edges(edges: Edges, outer_size: int, inner_size: int) -> Edges:
@@ -60,35 +86,63 @@ def build_product_edges(factors: Sequence[Edges]) -> Edges:
 
 def concatenate_edges(parts: Sequence[Edges]) -> Edges:
     """Join graphs on the same nodes. Missing weights are 1, and missing features 0."""
-    weights = _fill_missing([p.edge_weight for p in parts], parts, 1, "edge_weight")
-    attrs = _fill_missing([p.edge_attr for p in parts], parts, 0, "edge_attr")
+    weights = _concatenate_values(parts, "edge_weight", fill=1)
+    attrs = _concatenate_values(parts, "edge_attr", fill=0)
     index = torch.cat([part.edge_index for part in parts], dim=1)
     return Edges(index, weights, parts[0].num_nodes, attrs)
 
 
-def split_by_axis(edge_index: Tensor, coord: Tensor) -> list[Tensor]:
-    """Return the indices of each axis's edges, of the off-axis edges and of the loops.
+def split_by_axis(edge_index: Tensor, coord: Tensor) -> list[AxisEdges]:
+    """Return the edges of each factor, self loops included, and the off-axis edges.
 
-    An edge between two nodes of equal coordinates is in none of these classes.
+    It waits for the device once.
     """
     source, target = edge_index.unbind()
-    changed = [
-        column.index_select(0, source) != column.index_select(0, target)
-        for column in coord.t().contiguous().unbind()
-    ]
-    counts = functools.reduce(torch.add, [flags.view(torch.uint8) for flags in changed])
-    is_aligned = counts == 1
-    if is_aligned.all():
-        ids = [flags.nonzero()[:, 0] for flags in changed]
-        return [*ids, ids[0][:0], ids[0][:0]]
-    classes = [*(flags & is_aligned for flags in changed), counts > 1, source == target]
-    return [flags.nonzero()[:, 0] for flags in classes]
+    columns = coord.t().contiguous()
+    is_changed = select_columns(columns, source) != select_columns(columns, target)
+    change_count = is_changed.view(torch.uint8).sum(0, True, dtype=torch.uint8)
+    is_loop = source == target
+    classes = torch.cat(
+        [is_changed & (change_count == 1), change_count > 1, is_loop[None]]
+    )
+    *sizes, off_axis_size, loop_count = classes.count_nonzero(1).tolist()
+    if sum(sizes) + off_axis_size + loop_count < len(source):
+        raise_off_axis_error(edge_index[:, ~classes.any(0)], coord)
+    parts = []
+    for is_member, size in zip(classes, sizes, strict=False):
+        if not loop_count:
+            parts.append(AxisEdges(_find_true(is_member, size)))
+            continue
+        edge_ids = _find_true(is_member | is_loop, size + loop_count)
+        is_own_loop = is_loop[edge_ids]
+        split_ids = _find_true(~is_own_loop, size), _find_true(is_own_loop, loop_count)
+        parts.append(AxisEdges(edge_ids, split_ids))
+    return [*parts, AxisEdges(_find_true(classes[-2], off_axis_size))]
 
 
-def _fill_missing(
-    values: list[Tensor | None], factors: Sequence[Edges], fill: int, name: str
-) -> Tensor | None:
+def raise_off_axis_error(edge_index: Tensor, coord: Tensor) -> NoReturn:
+    source, target = edge_index[:, 0].tolist()
+    raise ValueError(
+        f"the graph has the edge {source} → {target}, from node_coord "
+        f"{coord[source].tolist()} to {coord[target].tolist()}, but an edge of a "
+        "product changes exactly one coordinate; remove such edges, correct "
+        "node_coord, or if they change several, create the layer with off_axis=True "
+        "(ProductConv: off_axis_conv)"
+    )
+
+
+def _find_true(flags: Tensor, count: int) -> Tensor:
+    """Return the indices of the ``count`` true flags, without waiting for a device."""
+    if count == 0:
+        return flags.new_empty(0, dtype=torch.long)
+    if flags.is_cpu:
+        return flags.nonzero()[:, 0]
+    return flags.view(torch.uint8).argsort(stable=True)[-count:]
+
+
+def _concatenate_values(parts: Sequence[Edges], name: str, fill: int) -> Tensor | None:
     """Concatenate edge values, if there are any, with ``fill`` where there are none."""
+    values = [getattr(part, name) for part in parts]
     given = [value for value in values if value is not None]
     if not given:
         return None
@@ -99,10 +153,8 @@ def _fill_missing(
             "one Data cannot hold them; pad them to one shape"
         )
     dtype = functools.reduce(torch.promote_types, (value.dtype for value in given))
-    filled = [
-        given[0].new_full((factor.edge_index.size(1), *shapes[0]), fill, dtype=dtype)
-        if value is None
-        else value
-        for value, factor in zip(values, factors, strict=True)
-    ]
-    return torch.cat(filled)
+    for i, part in enumerate(parts):
+        if values[i] is None:
+            shape = part.edge_index.size(1), *shapes[0]
+            values[i] = given[0].new_full(shape, fill, dtype=dtype)
+    return torch.cat(values)

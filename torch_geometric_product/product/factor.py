@@ -1,20 +1,18 @@
 """One factor of a Cartesian product."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import Module, Parameter
 from torch_geometric.data import Data
 
-from torch_geometric_product import ops
 from torch_geometric_product._compat import (
     ConstantsModule,
-    get_version,
     is_func_transform_active,
     is_tracing,
-    suspend_tracing,
 )
 from torch_geometric_product._graph_io import (
     Edges,
@@ -23,35 +21,51 @@ from torch_geometric_product._graph_io import (
     is_learnable,
     read_graph,
 )
-from torch_geometric_product._validation import (
-    validate_edge_attr,
-    validate_graph_size,
-    validate_integer,
-)
+from torch_geometric_product._migrations.graphs import migrate_factor
+from torch_geometric_product._serialization import Serializable
+from torch_geometric_product._validation import validate_graph_size, validate_integer
+from torch_geometric_product.product._chains import rank_chain_nodes
+from torch_geometric_product.product._computed import Source, find_sources
+from torch_geometric_product.product._constants import convert_constant, copy_constant
 from torch_geometric_product.product._factor_arguments import (
-    is_dense_matrix,
+    FactorArguments,
     is_edge_index,
-    read_factor_input,
+    read_factor_arguments,
 )
-from torch_geometric_product.product._snapshot import LeafSnapshot
-from torch_geometric_product.product.edges import build_chain
+from torch_geometric_product.product.adjacency import (
+    Adjacency,
+    DenseAdjacency,
+    EdgePattern,
+    SparseAdjacency,
+)
+from torch_geometric_product.product.edges import build_chain, remove_loops
+
+# The attribute, and thus the key in a state dict, of each argument that is learnable.
+_LEARNABLE_ATTRIBUTES = {"weight": "weight", "edge_attr": "_attr"}
+_READ_ONLY = frozenset(
+    ("weight", "edge_index", "edge_weight", "edge_attr", "num_nodes", "lambda_max")
+)
+_MAX_CACHED_LENGTHS = 16
 
 
-class Factor(ConstantsModule):
+class Factor(Serializable, ConstantsModule):
     r"""A graph that is one axis of a :class:`ProductGraph`.
 
     Messages flow from ``edge_index[0]`` to ``edge_index[1]``. A matrix is indexed as
     ``A[source, target]``, and a zero entry of a dense matrix is no edge.
 
-    Constant weights are copied, and normalized once. Learnable weights (a parameter, or
-    any tensor that requires a gradient) are normalized in every forward pass. A
-    parameter is registered as ``weight``, so a model that holds the factor trains it.
-    For weights that are computed from parameters, create the factor in ``forward``.
+    The edges and any constant weights are copied, and never change: the accessors
+    return copies, and an assignment raises an error. Learnable weights (a parameter, or
+    any tensor that requires a gradient) are read in every forward pass. A parameter is
+    registered as ``weight``, so a model that holds the factor trains it. For weights
+    that are computed from parameters, create the factor in ``forward``.
 
     Args:
         edge_index: The edges, of shape ``[2, num_edges]``. Or a whole graph: a
             ``Data``, a networkx graph, or a dense or sparse adjacency matrix. A tensor
-            of shape ``[batch_size, n, n]`` holds one matrix for each sample.
+            of shape ``[batch_size, n, n]`` holds one matrix for each sample. With shape
+            ``[batch_size, steps, n, n]``, it holds one for each step of the preceding
+            axis too. A ``batch_size`` of 1 applies to all samples.
         edge_weight: One weight for each edge.
         num_nodes: The number of nodes. By default, the highest index plus one.
         edge_attr: One row of features for each edge.
@@ -59,31 +73,17 @@ class Factor(ConstantsModule):
             or ``False`` for none. By default ``edge_weight``, else ``weight``, else a
             one-dimensional floating-point ``edge_attr``.
 
-    Attributes:
-        lambda_max: The ``lambda_max`` of a ``Data``, which ``ChebConv`` receives.
-        batch_size: The number of matrices, if there is one for each sample.
-
     Example:
         >>> Factor(torch.tensor([[0, 1], [1, 2]]), num_nodes=4)
         Factor(num_nodes=4, num_edges=2)
     """
 
-    num_nodes: int
     weight: Tensor | None
-    lambda_max: Tensor | None = None
-    batch_size: int | None = None
-
-    # A factor stores either an edge list, or a dense matrix as ``weight``.
-    _index: Tensor | None = None
-    _attr: Tensor | None
-    _loop_ids: Tensor | None = None  # both are None if there is no self loop
-    _non_loop_ids: Tensor | None = None
-    _offsets: tuple[int, ...] | None = None
-    _index_version = 0
-    _is_transposed = False
-    _moved_to: torch.device | None = None  # the device, if weight stayed behind
-    _snapshots: tuple[LeafSnapshot, ...] = ()
-    _cache: dict[Hashable, Any]
+    _arguments: FactorArguments  # with None in place of each learnable tensor
+    _learnable_names: tuple[str, ...] = ()
+    _anchor: Tensor | None = None  # has the device, if no tensor that moves does
+    _derived_names = ("_pattern", "_adjacency", "_sources")
+    _migrate_state = staticmethod(migrate_factor)
 
     def __init__(
         self,
@@ -95,49 +95,43 @@ class Factor(ConstantsModule):
         weight: WeightKey = None,
     ) -> None:
         super().__init__()
-        given = read_factor_input(edge_index, edge_weight, num_nodes, edge_attr, weight)
-        vars(self).update(
-            num_nodes=given.num_nodes,
-            _index=_clone_constant(given.edge_index),
-            _is_transposed=given.is_transposed,
+        arguments: Any = read_factor_arguments(
+            edge_index,
+            edge_weight=edge_weight,
+            num_nodes=num_nodes,
+            edge_attr=edge_attr,
+            weight_key=weight,
         )
-        self._attr = _clone_constant(given.attr)
-        self.weight = _clone_constant(given.weight)
-        if given.edge_index is not None:
-            self._analyze_structure()
-        elif given.weight is not None and given.weight.dim() == 3:
-            self.batch_size = given.weight.size(0)
         if isinstance(edge_index, Data) and "lambda_max" in edge_index:
-            value = torch.as_tensor(edge_index.lambda_max, dtype=torch.float64)
-            self.lambda_max = _clone_constant(value.cpu().squeeze())
-        tensors = self.weight, self._attr
+            values = torch.as_tensor(edge_index.lambda_max).flatten()
+            arguments["lambda_max"] = tuple(values.tolist())
+        for name, attribute in _LEARNABLE_ATTRIBUTES.items():
+            if is_learnable(arguments[name]):
+                self._learnable_names += (name,)
+                setattr(self, attribute, arguments[name])
+                arguments[name] = None
+        for name in ("edge_index", "weight", "edge_attr"):
+            arguments[name] = copy_constant(arguments[name])
+        self._arguments = arguments
+        matrix = self._get_value("weight")
+        if arguments["edge_index"] is None and type(matrix) is not Parameter:
+            self._anchor = torch.empty(0, device=matrix.device)
+        self._derive_attributes()
+
+    def _derive_attributes(self) -> None:
+        index = self._arguments["edge_index"]
+        self._pattern = None
+        if index is not None:
+            with torch.inference_mode(False):
+                self._pattern = EdgePattern.analyze(index, self._arguments["num_nodes"])
+                self._pattern.rank = rank_chain_nodes(self._pattern)
+        self._sources: list[Source] = []
         if not is_tracing() and not is_func_transform_active():
-            computed = [z for z in tensors if z is not None and z.grad_fn is not None]
-            vars(self)["_snapshots"] = tuple(map(LeafSnapshot, computed))
-
-    def _analyze_structure(self) -> None:
-        """Find the self loops and the diagonals, so that no layer has to read them."""
-        assert self._index is not None
-        with torch.inference_mode(False):
-            differences = self._index[0] - self._index[1]
-            loop_ids = non_loop_ids = offsets = None
-            if not differences.all():
-                loop_ids = (differences == 0).nonzero()[:, 0]
-                non_loop_ids = differences.nonzero()[:, 0]
-            if len(differences) <= (ops.MAX_DIAGONALS + 1) * self.num_nodes:
-                offsets = _find_offsets(differences)
-        vars(self).update(
-            _loop_ids=loop_ids,
-            _non_loop_ids=non_loop_ids,
-            _offsets=offsets,
-            _index_version=get_version(self._index),
-        )
-
-    def _refresh_structure(self) -> None:
-        """Analyze the edges again if they were changed in place."""
-        if self._index is not None and get_version(self._index) != self._index_version:
-            self._analyze_structure()
-            vars(self)["_cache"] = {}
+            for name in self._learnable_names:
+                self._sources += find_sources(self._get_value(name))
+        self._adjacency = None
+        if not self._learnable_names:
+            self._adjacency = self._build_adjacency(is_persistent=True)
 
     @classmethod
     def from_graph(cls, graph: Graph, weight: WeightKey = None) -> Self:
@@ -150,11 +144,12 @@ class Factor(ConstantsModule):
     def from_adj_t(cls, adj_t: Graph) -> Self:
         """Create the factor of PyG's transposed matrix ``adj_t[target, source]``."""
         factor = cls.from_graph(adj_t)
-        if factor._index is None:
-            factor._is_transposed = not factor._is_transposed
+        arguments = factor._arguments
+        if arguments["edge_index"] is None:
+            arguments["is_transposed"] = not arguments["is_transposed"]
         else:
-            factor._index = _clone_constant(factor._index.flip(0))
-            factor._analyze_structure()
+            arguments["edge_index"] = copy_constant(arguments["edge_index"].flip(0))
+        factor._derive_attributes()
         return factor
 
     @classmethod
@@ -167,238 +162,227 @@ class Factor(ConstantsModule):
         if num_nodes is None:
             return AnyLengthPath(directed)
         num_nodes = _validate_length(num_nodes, directed)
-        return cls(*build_chain(num_nodes, directed, closed=False))
+        return cls(build_chain(num_nodes, directed), num_nodes=num_nodes)
 
     @classmethod
     def cycle(cls, num_nodes: int, directed: bool = False) -> Self:
         """Create the path with one more edge, from its last node to its first."""
         num_nodes = _validate_length(num_nodes, directed)
         # Closing a shorter chain would duplicate an edge or add a self loop.
-        is_closed = num_nodes > (1 if directed else 2)
-        return cls(*build_chain(num_nodes, directed, is_closed))
+        closed = num_nodes > (1 if directed else 2)
+        return cls(build_chain(num_nodes, directed, closed=closed), num_nodes=num_nodes)
+
+    @property
+    def num_nodes(self) -> int:
+        return self._arguments["num_nodes"]
+
+    @property
+    def num_edges(self) -> int:
+        return self._get_adjacency().get_edges().edge_index.size(1)
 
     @property
     def edge_index(self) -> Tensor:
-        """The edges, of shape ``[2, num_edges]``."""
-        if self._index is None:
-            return self.edges(self_loops=True).edge_index
-        return self._index
+        """A copy of the edges, of shape ``[2, num_edges]``."""
+        return self._get_adjacency().get_edges().edge_index.clone()
 
     @property
     def edge_weight(self) -> Tensor | None:
         """The current weights, of shape ``[num_edges]``, or ``None``."""
-        return self.edges(self_loops=True).edge_weight
+        return copy_constant(self._get_adjacency().get_edges().edge_weight)
 
     @property
     def edge_attr(self) -> Tensor | None:
         """The edge features, one row for each edge, or ``None``."""
-        return self.edges(self_loops=True).edge_attr
+        return copy_constant(self._get_adjacency().get_edges().edge_attr)
 
     @property
-    def num_edges(self) -> int:
-        return self.edge_index.size(1)
+    def lambda_max(self) -> Tensor | None:
+        """The ``lambda_max`` of a ``Data``, which ``ChebConv`` receives."""
+        if not self._arguments["lambda_max"]:
+            return None
+        return torch.tensor(
+            self._arguments["lambda_max"], dtype=torch.float64
+        ).squeeze()
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size of the first dimension, if there is a matrix for each sample."""
+        if not self.is_dense:
+            return None
+        return next(iter(self._get_adjacency().batch_shape), None)
 
     @property
     def learnable(self) -> bool:
         """Whether the weights or the features are read in every forward pass."""
-        state = self.__dict__  # it holds no parameter and no parametrization
-        return (
-            "weight" not in state
-            or is_learnable(state["weight"])
-            or is_learnable(self._attr)
-        )
-
-    # The layers read a factor through the members from here to ``remember``.
-
-    @property
-    def device(self) -> torch.device:
-        tensor = self.weight if self._index is None else self._index
-        assert tensor is not None
-        return self._moved_to or tensor.device
+        return bool(self._learnable_names)
 
     @property
     def is_dense(self) -> bool:
         """Whether the factor stores a matrix instead of an edge list."""
-        return self._index is None
+        return self._arguments["edge_index"] is None
 
     @property
-    def offsets(self) -> tuple[int, ...] | None:
-        """The distinct non-zero values of ``source - target``, if there are few."""
-        return self._offsets
+    def device(self) -> torch.device:
+        return self._get_storage_device()
 
-    def get_matrix(self) -> ops.DenseMatrix | ops.LowRankMatrix | None:
-        """Return the adjacency ``[target, source]``, unless it is an edge list."""
-        if self._index is not None:
-            return None
-        matrix, _ = self._read_values()
-        if matrix is None or matrix.dim() < 2:
-            raise ValueError(
-                "the factor stores a matrix, so its weight must stay a matrix; create "
-                "a new Factor from edge_index and the new weights"
-            )
-        if padding := self.num_nodes - matrix.size(-1):
-            matrix = torch.nn.functional.pad(matrix, (0, padding, 0, padding))
-        return ops.DenseMatrix(matrix if self._is_transposed else matrix.mT)
+    def _get_storage_device(self) -> torch.device:
+        for tensor in (self._arguments["edge_index"], self._anchor):
+            if tensor is not None:
+                return tensor.device
+        return self._get_value("weight").device
 
     def edges(self, self_loops: bool = False) -> Edges:
-        """Return the current edges, by default without the self loops."""
-        weight, attr = self._read_values()
-        index = self._index
-        if index is None:
-            return self._list_matrix_entries(weight, attr, self_loops)  # type: ignore[arg-type]
-        if weight is not None:
-            if weight.layout != torch.strided:
-                weight = weight.to_sparse_coo().coalesce().values()
-            if weight.numel() != index.size(1):
-                raise ValueError(
-                    f"the factor's weight has {weight.numel():,} values, but it has "
-                    f"{index.size(1):,} edges; create a new Factor when the edges "
-                    "change"
-                )
-            weight = weight.flatten().to(index.device)
-        attr = attr if attr is None else attr.to(index.device)
-        edges = Edges(index, weight, self.num_nodes, attr)
-        if not is_tracing():
-            self._refresh_structure()
-        if self_loops or self._non_loop_ids is None:
-            return edges
-        return edges.select(self._non_loop_ids)
-
-    def select_loops(self) -> Edges | None:
-        """Return the self loops of an edge list, or ``None`` if it has none."""
-        if self._loop_ids is None:
-            return None
-        return self.edges(self_loops=True).select(self._loop_ids)
-
-    def remember[T](self, key: Hashable, build: Callable[[], T]) -> T:
-        """Return ``build()``, computed once. It must depend on nothing learnable."""
-        # A compiled graph that read the cache would recompile whenever it changed.
-        if is_tracing():
-            if not self._can_fold_constants():
-                return build()
-            with suspend_tracing():
-                return build()
-        self._refresh_structure()
-        state = self.__dict__
-        weight = state.get("weight")
-        version = 0 if weight is None or weight.requires_grad else get_version(weight)
-        if self._cache.get("version") != version:
-            state["_cache"] = {"version": version}
-        cache = self._cache
-        if key not in cache:
-            if is_func_transform_active():  # its tensors must not outlive it
-                return build()
-            with torch.inference_mode(False):
-                cache[key] = build()
-        return cache[key]
-
-    def _can_fold_constants(self) -> bool:
-        """Return whether ``torch.export`` may store results instead of their steps."""
-        if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
-            return False
-        return type(self._index) is Tensor and not self.learnable
-
-    def _read_values(self) -> tuple[Tensor | None, Tensor | None]:
-        """Return the current weights and features, on the factor's device."""
-        for snapshot in self._snapshots:
-            snapshot.check()
-        weight, attr = self.weight, self._attr
-        if self._moved_to is not None:
-            weight = weight if weight is None else weight.to(self._moved_to)
-            attr = attr if attr is None else attr.to(self._moved_to)
-        return weight, attr
-
-    def _list_matrix_entries(
-        self, matrix: Tensor, attr: Tensor | None, self_loops: bool
-    ) -> Edges:
-        if matrix.dim() == 3:
-            raise ValueError(
-                "the factor has one matrix for each sample, so it has no single edge "
-                "list; use AnisotropicConv or a GCN, SAGE, GIN, GraphConv or Cheb "
-                "conv, or create a Factor of one matrix"
-            )
-        index = matrix.nonzero().t().contiguous()
-        ids = index[0] * matrix.size(1) + index[1]
-        if attr is not None:  # it has a row for each entry, or for each non-zero one
-            attr = attr.to(ids.device)
-            attr = attr[ids] if attr.shape[:1] == (matrix.numel(),) else attr
-            validate_edge_attr(attr, len(ids))
-        edges = Edges(index, matrix.reshape(-1)[ids], self.num_nodes, attr)
-        if not self_loops:
-            edges = edges.select((index[0] != index[1]).nonzero()[:, 0])
-        return edges.reverse() if self._is_transposed else edges
-
-    def _convert_constants(self, convert: Callable[[Tensor], Tensor]) -> None:
-        # A learnable tensor stays the user's own, since a moved copy would not update.
-        state = vars(self)
-        self._refresh_structure()
-        if self._index is None and is_learnable(state.get("weight")):
-            self._moved_to = convert(torch.empty(0, device=self.device)).device
-        for name in ("_index", "_loop_ids", "_non_loop_ids", "_attr", "weight"):
-            tensor = state.get(name)
-            if tensor is not None and not is_learnable(tensor):
-                state[name] = converted = convert(tensor)
-                # Weights may overflow or underflow in a narrower dtype.
-                is_narrowed = name == "weight" and converted.itemsize < tensor.itemsize
-                if is_narrowed and not converted.is_mps:
-                    state[name] = tensor.to(converted.device)
-        state.update(
-            _cache={},
-            _index_version=0 if self._index is None else get_version(self._index),
+        """Return a copy of the current edges, by default without the self loops."""
+        index, weight, num_nodes, attr = edges = self._get_adjacency().get_edges()
+        may_have_loops = self.is_dense or self._pattern.split_ids  # type: ignore[union-attr]
+        if may_have_loops and not self_loops:
+            return remove_loops(edges)
+        return Edges(
+            index.clone(), copy_constant(weight), num_nodes, copy_constant(attr)
         )
 
+    def _get_adjacency(self) -> Adjacency:
+        """Return the edges with their current values. Layers read nothing else."""
+        if self._adjacency is not None:
+            return self._adjacency
+        for source in self._sources:
+            source.check_unchanged()
+        return self._build_adjacency(is_persistent=False)
+
+    def _bind_length(self, length: int, device: torch.device) -> Adjacency:
+        """Return the adjacency for a signal that has this length along the factor."""
+        return self._get_adjacency()
+
+    def _list_source_factors(self) -> list[Factor]:
+        """Return the factors from which this one's values are computed."""
+        return []
+
+    def _build_adjacency(self, is_persistent: bool) -> Adjacency:
+        # A learnable tensor that is no parameter stays on the user's device.
+        device = self._get_storage_device()
+        weight = self._get_value("weight")
+        attr = self._get_value("edge_attr")
+        if weight is not None:
+            weight = weight.to(device)
+        if attr is not None:
+            attr = attr.to(device)
+        adjacency: Adjacency
+        if self._pattern is None:
+            adjacency = DenseAdjacency(
+                _validate_matrix(weight),
+                self.num_nodes,
+                attr,
+                is_transposed=self._arguments["is_transposed"],
+                is_persistent=is_persistent,
+            )
+        else:
+            weight = _flatten_weight(weight, self._pattern.index.size(1))
+            adjacency = SparseAdjacency(
+                self._pattern, weight, attr, is_persistent=is_persistent
+            )
+        adjacency.lambda_max = self._arguments["lambda_max"]
+        return adjacency
+
+    def _get_value(self, name: str) -> Any:
+        """Return the argument ``weight`` or ``edge_attr`` itself, not a copy."""
+        if name in self._learnable_names:
+            return getattr(self, _LEARNABLE_ATTRIBUTES[name])
+        return self._arguments[name]  # type: ignore[literal-required]
+
+    def _convert_constants(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._anchor = convert_constant(self._anchor, convert)
+        arguments: Any = dict(self._arguments)
+        for name in ("edge_index", "weight", "edge_attr"):
+            arguments[name] = convert_constant(
+                arguments[name], convert, keep_precision=name == "weight"
+            )
+        if all(arguments[name] is value for name, value in self._arguments.items()):
+            return  # the cache stays valid
+        self._arguments = arguments
+        if self._pattern is not None:
+            self._pattern = self._pattern.replace_index(arguments["edge_index"])
+        if self._adjacency is not None:
+            self._adjacency = self._build_adjacency(is_persistent=True)
+
+    def named_modules(  # type: ignore[override]
+        self, memo: set[Module] | None = None, prefix: str = "", *_: bool, **__: bool
+    ) -> Iterator[tuple[str, Module]]:
+        """List the factor once, however many graphs of a model share it.
+
+        ``torch.func.functional_call`` would not restore a parameter that it replaced
+        twice.
+
+        :meta private:
+        """
+        return super().named_modules(memo, prefix)
+
     def extra_repr(self) -> str:
-        if self._index is None and self.weight is not None:
-            return f"num_nodes={self.num_nodes}, dense={list(self.weight.shape)}"
+        if self.is_dense:
+            shape = list(self._get_value("weight").shape)
+            return f"num_nodes={self.num_nodes}, dense={shape}"
         return f"num_nodes={self.num_nodes}, num_edges={self.num_edges}"
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and name not in self._learnable_names:
+            return copy_constant(self._arguments["weight"])
+        return super().__getattr__(name)
+
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _READ_ONLY and name not in self._learnable_names:
+            raise AttributeError(
+                f"a Factor's {name} cannot be assigned; create a new one, as in "
+                "Factor(factor.edge_index, new_weight, factor.num_nodes), and a new "
+                "ProductGraph of it, or give the factor a Parameter to update"
+            )
         super().__setattr__(name, value)
-        if name == "weight":
-            vars(self).update(_cache={}, _snapshots=())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cache": {}, "_snapshots": ()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        index = self._index
-        if "_kept" in state:  # format version 1, where a learnable matrix has n² edges
-            del self._kept
-            assert index is not None
-            size = self.num_nodes
-            if index.size(1) == size**2 and is_dense_matrix(self.weight, size):
-                self._is_transposed = size > 1 and bool(index[0, 1])
-                self._index = index = None
-        if index is not None and not index.is_meta:
-            self._analyze_structure()
 
 
 class AnyLengthPath(Factor):
     """A path whose length each call takes from its signal; see :meth:`Factor.path`."""
 
+    _derived_names = (*Factor._derived_names, "_paths")
+
     def __init__(self, directed: bool) -> None:
-        ConstantsModule.__init__(self)
-        self.num_nodes = None  # type: ignore[assignment]
-        self.weight, self._attr, self.directed = None, None, bool(directed)
+        super().__init__([], num_nodes=1)
+        self._is_directed = bool(directed)
+
+    def _derive_attributes(self) -> None:
+        super()._derive_attributes()
+        self._paths: dict[tuple[int, torch.device], Adjacency] = {}
 
     @property
-    def device(self) -> torch.device:
-        return torch.get_default_device()  # it holds no tensor
+    def num_nodes(self) -> Any:
+        return None
 
     @property
-    def is_dense(self) -> bool:
-        return False
+    def directed(self) -> bool:
+        return self._is_directed
 
-    @property
-    def offsets(self) -> tuple[int, ...]:
-        return (-1,) if self.directed else (-1, 1)
-
-    def edges(self, self_loops: bool = False) -> Edges:
+    def _get_adjacency(self) -> Adjacency:
         raise ValueError(
             "Factor.path(None) has no edges until a layer is called on it; use "
             "Factor.path(num_nodes) here"
         )
+
+    def _bind_length(self, length: int, device: torch.device) -> Adjacency:
+        if is_tracing() or is_func_transform_active():
+            return self._build_path(length, device)
+        path = self._paths.get((length, device))
+        if path is None:
+            if len(self._paths) >= _MAX_CACHED_LENGTHS:
+                self._paths.clear()
+            with torch.inference_mode(False):
+                path = self._paths[length, device] = self._build_path(length, device)
+        return path
+
+    def _build_path(self, length: int, device: torch.device) -> Adjacency:
+        pattern = EdgePattern(
+            build_chain(length, self.directed, device=device),
+            length,
+            offsets=(-1,) if self.directed else (-1, 1),
+            is_persistent=not is_tracing(),
+        )
+        return SparseAdjacency(pattern, is_persistent=True)
 
     def extra_repr(self) -> str:
         return f"directed={self.directed}"
@@ -411,24 +395,24 @@ def _validate_length(num_nodes: int, directed: bool) -> int:
     return num_nodes
 
 
-def _find_offsets(differences: Tensor) -> tuple[int, ...] | None:
-    """Return the sorted distinct non-zero values, or ``None`` if there are many."""
-    # A sample rejects most graphs, and leaves few values of the others to be sorted.
-    sample = differences[:: len(differences) // 256 + 1]
-    offsets = set(sample.tolist()) - {0}
-    if len(offsets) <= ops.MAX_DIAGONALS and len(sample) < len(differences):
-        is_new = differences != 0
-        for offset in offsets:
-            is_new &= differences != offset
-        offsets.update(differences[is_new].unique()[: ops.MAX_DIAGONALS + 1].tolist())
-    return tuple(sorted(offsets)) if len(offsets) <= ops.MAX_DIAGONALS else None
+def _validate_matrix(weight: Tensor | None) -> Tensor:
+    if weight is None or weight.dim() < 2:
+        raise ValueError(
+            "the factor stores a matrix, so its weight must stay a matrix; create a "
+            "new Factor from edge_index and the new weights"
+        )
+    return weight
 
 
-def _clone_constant[T: (Tensor, Tensor | None)](tensor: T) -> T:
-    """Copy a constant tensor, which may come from inference mode."""
-    if tensor is None or is_learnable(tensor):
-        return tensor
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        return tensor.clone(memory_format=torch.contiguous_format)
-    with torch.inference_mode(False):
-        return tensor.clone(memory_format=torch.contiguous_format)
+def _flatten_weight(weight: Tensor | None, num_edges: int) -> Tensor | None:
+    """Return ``[num_edges]``, from a vector, a column or a sparse matrix."""
+    if weight is None:
+        return None
+    if weight.layout != torch.strided:
+        weight = weight.to_sparse_coo().coalesce().values()
+    if weight.numel() != num_edges:
+        raise ValueError(
+            f"the factor's weight has {weight.numel():,} values, but it has "
+            f"{num_edges:,} edges; create a new Factor when the edges change"
+        )
+    return weight.flatten()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import torch
 from numpy.typing import ArrayLike
@@ -13,16 +13,27 @@ from torch_geometric.data import Batch, Data
 from torch_geometric_product._array_graph.projection import merge_columns
 from torch_geometric_product._compat import ConstantsModule
 from torch_geometric_product._graph_io import Edges, Graph, WeightKey, is_float_vector
+from torch_geometric_product._migrations.graphs import migrate_product_graph
+from torch_geometric_product._serialization import Serializable, State
 from torch_geometric_product._validation import (
     to_tensor,
     validate_choice,
     validate_graph_size,
     validate_indices,
 )
+from torch_geometric_product.product._constants import convert_constant, copy_constant
 from torch_geometric_product.product._from_arrays import read_product
+from torch_geometric_product.product.adjacency import Adjacency, Cache
+from torch_geometric_product.product.domains.base import (
+    Domain,
+    SharedGraph,
+    check_device,
+    check_factor_count,
+)
+from torch_geometric_product.product.domains.grid import GridDomain
 from torch_geometric_product.product.edges import build_product_edges
 from torch_geometric_product.product.factor import Factor
-from torch_geometric_product.product.node_order import NodeOrder
+from torch_geometric_product.product.node_order import NodeOrder, unravel_positions
 from torch_geometric_product.product.orientation import orient_chain
 
 type Axis = int | str
@@ -35,12 +46,30 @@ class Defects(NamedTuple):
     extra_edge_index: Tensor
 
 
-class ProductGraph(ConstantsModule):
+class _FactorList(ModuleList):
+    """A ``ModuleList`` that cannot be edited."""
+
+    def __init__(self, factors: Iterable[Factor] = ()) -> None:
+        super().__init__()
+        for axis, factor in enumerate(factors):
+            self.add_module(str(axis), factor)
+
+    def _reject_edit(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "a ProductGraph's factors cannot be changed; create a new one, as in "
+            "ProductGraph(new_factor, *graph.factors[1:], coord=graph.coord)"
+        )
+
+    __setitem__ = __delitem__ = append = extend = insert = _reject_edit  # type: ignore[assignment]
+
+
+class ProductGraph(Serializable, SharedGraph, ConstantsModule):
     r"""The Cartesian product :math:`F_1 \square \dots \square F_p`, stored as factors.
 
     A node is a tuple of coordinates, and an edge changes one of them along an edge of
     that factor. The graph is a module: a model that holds it moves it, and trains its
-    learnable factors. As with any module, ``to`` works in place.
+    learnable factors. As with any module, ``to`` works in place. Its factors and its
+    node order never change.
 
     Args:
         *factors: One graph for each axis: a :class:`Factor`, a ``Data``, a networkx
@@ -52,9 +81,6 @@ class ProductGraph(ConstantsModule):
 
     Attributes:
         factors: The factors, in axis order.
-        names: Each factor's name, or ``None``.
-        shape: Each factor's number of nodes, or ``None`` for a path of any length.
-        coord: As given, or ``None`` for row-major order.
 
     Example:
         >>> graph = ProductGraph(time=Factor.path(12), ring=Factor.cycle(5))
@@ -62,12 +88,10 @@ class ProductGraph(ConstantsModule):
         ((12, 5), 60, 10)
     """
 
-    names: tuple[str | None, ...]
-    shape: tuple[int, ...]
-    coord: Tensor | None
-    _position: Tensor | None = None  # the fields of the NodeOrder
-    _node: Tensor | None = None
-    _isotropic_cache: tuple[list[object], Factor] | None = None
+    _coord: Tensor | None = None
+    _subgraph_type: ClassVar[Any]  # NearProductGraph, a subclass
+    _derived_names = ("_shape", "_order", "_cache")
+    _migrate_state = staticmethod(migrate_product_graph)
 
     def __init__(
         self,
@@ -87,15 +111,23 @@ class ProductGraph(ConstantsModule):
                 "ProductGraph(...).to_data() instead"
             )
         modules = [_to_factor(graph, weight) for graph in graphs]
-        self.factors: Sequence[Factor] = ModuleList(modules)  # type: ignore[assignment]
-        names = (None,) * len(factors) + tuple(named)
-        shape = tuple(factor.num_nodes for factor in modules)
-        vars(self).update(names=names, shape=shape, coord=None)
+        self.factors: Sequence[Factor] = _FactorList(modules)  # type: ignore[assignment]
+        self._names: tuple[str | None, ...] = (None,) * len(factors) + tuple(named)
         if coord is not None:
+            self._coord = copy_constant(validate_indices(coord, "coord"))
+        self._derive_attributes()
+
+    def _derive_attributes(self) -> None:
+        self._shape = tuple([factor.num_nodes for factor in self.factors])
+        self._order = NodeOrder(self._shape)
+        self._cache = Cache(is_persistent=True)
+        if self._coord is not None:
             self._validate_fixed_shape("coord")
             with torch.inference_mode(False):
-                self.coord = validate_indices(coord, "coord").clone()
-                _, self._position, self._node = NodeOrder.from_coord(self.coord, shape)
+                self._order_nodes(self._coord)
+
+    def _order_nodes(self, coord: Tensor) -> None:
+        self._order = NodeOrder.from_coord(coord, self._shape)
 
     @classmethod
     def grid(cls, *shape: int, directed: bool = False) -> Self:
@@ -121,6 +153,21 @@ class ProductGraph(ConstantsModule):
         return cls(*factors, coord=coord)
 
     @property
+    def names(self) -> tuple[str | None, ...]:
+        """Each factor's name, or ``None``."""
+        return self._names
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Each factor's number of nodes, or ``None`` for a path of any length."""
+        return self._shape
+
+    @property
+    def coord(self) -> Tensor | None:
+        """A copy of the nodes' coordinates, or ``None`` for row-major order."""
+        return copy_constant(self._coord)
+
+    @property
     def num_factors(self) -> int:
         return len(self.shape)
 
@@ -133,7 +180,7 @@ class ProductGraph(ConstantsModule):
     def node_order(self) -> NodeOrder:
         """The shape, and the order of the nodes in flat signals."""
         self._validate_fixed_shape("this operation")
-        return NodeOrder(self.shape, self._position, self._node)
+        return self._order
 
     @property
     def off_axis_edge_index(self) -> Tensor:
@@ -158,6 +205,12 @@ class ProductGraph(ConstantsModule):
         """
         self._validate_fixed_shape("subgraph")
         mask = to_tensor(mask, "mask").to(self._get_device())
+        if mask.shape[1:] == self.shape:
+            raise ValueError(
+                f"mask has shape {list(mask.shape)}, one mask for each sample, but all "
+                "samples share a graph; use mask.any(0), or batch each sample's "
+                "subgraph(mask[i]).to_data() and call the layer on its edge_index"
+            )
         if mask.dtype != torch.bool or mask.shape != self.shape:
             raise ValueError(
                 f"mask must hold booleans in the graph's shape {self.shape}, but is "
@@ -166,7 +219,8 @@ class ProductGraph(ConstantsModule):
         if mask.layout != torch.strided or 0 in mask.stride():
             validate_graph_size(mask.numel(), "a dense copy of mask", "use fewer cells")
         cells = mask.to_dense().flatten()
-        cells = cells if self._position is None else cells[self._position]
+        if self._order.position is not None:
+            cells = cells[self._order.position]
         node_count = int(cells.count_nonzero())
         if node_count == 0:
             raise ValueError("mask keeps no node; it must be true for the kept cells")
@@ -174,14 +228,30 @@ class ProductGraph(ConstantsModule):
         return self._select_nodes(cells.nonzero()[:, 0])
 
     def _select_nodes(self, nodes: Tensor) -> ProductGraph:
-        from torch_geometric_product.product.near import NearProductGraph  # a subclass
+        cells = nodes
+        if self._order.position is not None:
+            cells = self._order.position[nodes]
+        coord = unravel_positions(cells, self.shape)
+        return self._subgraph_type._rebuild(self.factors, self.names, coord)
 
-        cells = nodes if self._position is None else self._position[nodes]
-        coord = cells.new_empty(len(cells), self.num_factors)
-        for axis, size in reversed(list(enumerate(self.shape))):
-            quotient = cells // size
-            coord[:, axis], cells = cells - quotient * size, quotient
-        return NearProductGraph._rebuild(self.factors, self.names, coord, None)
+    def _build_domain(self, x: Tensor, num_factors: int) -> Domain:
+        check_factor_count(len(self._shape), num_factors)
+        order = self._read_order(x)
+        adjacencies = []
+        for axis, factor in enumerate(self.factors):
+            adjacency = factor._bind_length(order.shape[axis], x.device)
+            check_device(x, adjacency.device, "graph")
+            if adjacency.batch_shape:
+                _check_batch_shape(adjacency, x, order, axis=axis)
+            adjacencies.append(adjacency)
+        cache = self._cache if order is self._order else None
+        return GridDomain(adjacencies, order, names=self._names, cache=cache)
+
+    def _read_order(self, x: Tensor) -> NodeOrder:
+        """Return the node order, with the lengths that x gives to its paths."""
+        if None in self._shape:
+            return NodeOrder(_read_grid_shape(x, self._shape))
+        return self._order
 
     def _get_device(self) -> torch.device | None:
         fixed = (factor for factor in self.factors if factor.num_nodes is not None)
@@ -223,14 +293,14 @@ class ProductGraph(ConstantsModule):
                 f"each of the {self.num_factors} axes must be in exactly one group, "
                 f"and no group empty, but regroup got {axis_groups}"
             )
-        factors = [
-            ProductGraph(*(self[axis] for axis in group))
-            if group[1:]
-            else self[group[0]]
-            for group in axis_groups
-        ]
+        factors: list[Factor | ProductGraph] = []
+        for axes in axis_groups:
+            if len(axes) == 1:
+                factors.append(self[axes[0]])
+            else:
+                factors.append(ProductGraph(*(self[axis] for axis in axes)))
         coord = None
-        if self.coord is not None or used != sorted(used):
+        if self._coord is not None or used != sorted(used):
             old = self._list_coordinates()
             merged = merge_columns(old.numpy(force=True), self.shape, axis_groups)
             coord = torch.from_numpy(merged).to(old.device)
@@ -246,7 +316,8 @@ class ProductGraph(ConstantsModule):
             >>> ProductGraph.grid(3, 4).orient(0)[0].edge_index.tolist()
             [[0, 1], [1, 2]]
         """
-        factors, coord = list(self.factors), self._list_coordinates()
+        factors = list(self.factors)
+        coord = self._list_coordinates()
         for axis in set(self._resolve_axes(axes or range(self.num_factors))):
             chain = orient_chain(self[axis])
             if chain is not None:
@@ -262,12 +333,12 @@ class ProductGraph(ConstantsModule):
     def _resolve_axes(self, keys: Iterable[Axis]) -> list[int]:
         """Return the axes for names and for indices, which may be negative."""
         valid = range(-self.num_factors, self.num_factors)
-        return [
-            self.axis(key)
-            if isinstance(key, str)
-            else int(validate_choice(key, "an axis", valid)) % self.num_factors
-            for key in keys
-        ]
+        axes = []
+        for key in keys:
+            if isinstance(key, str):
+                key = self.axis(key)
+            axes.append(int(validate_choice(key, "an axis", valid)) % self.num_factors)
+        return axes
 
     def _replace_factors(
         self,
@@ -276,13 +347,13 @@ class ProductGraph(ConstantsModule):
         coord: Tensor | None,
     ) -> Self:
         graph = type(self)(*factors, coord=coord)
-        graph.names = tuple(names)
+        graph._names = tuple(names)
         return graph
 
     def _list_coordinates(self) -> Tensor:
         """Return a new tensor of each node's coordinates."""
-        if self.coord is not None:
-            return self.coord.clone()
+        if self._coord is not None:
+            return self._coord.clone()
         validate_graph_size(self.num_nodes, f"listing the nodes of shape {self.shape}")
         device = self[0].device
         axes = (torch.arange(size, device=device) for size in self.shape)
@@ -295,7 +366,8 @@ class ProductGraph(ConstantsModule):
         ``edge_attr`` is 0. Self loops are left out.
         """
         factors = self.factors or [Factor.path(1)]
-        return self._build_data(build_product_edges([f.edges() for f in factors]))
+        edges = build_product_edges([factor.edges() for factor in factors])
+        return self._build_data(edges)
 
     def _list_edges_and_loops(self) -> Edges:
         factors = self.factors or [Factor.path(1)]
@@ -305,8 +377,10 @@ class ProductGraph(ConstantsModule):
         index, weight, num_nodes, attr = edges
         if weight is None and attr is not None and is_float_vector(attr):
             weight = torch.ones_like(attr)  # or edge_attr would be read as the weight
+        if self._order.node is not None:
+            index = self._order.node[index]
         return Data(
-            edge_index=index if self._node is None else self._node[index],
+            edge_index=index,
             edge_weight=weight,
             edge_attr=attr,
             node_coord=self._list_coordinates(),
@@ -322,19 +396,24 @@ class ProductGraph(ConstantsModule):
         return self.node_order.from_grid(y, like)
 
     def _convert_constants(self, convert: Callable[[Tensor], Tensor]) -> None:
-        self._isotropic_cache = None
-        for name in ("coord", "_position", "_node"):
-            if getattr(self, name) is not None:
-                setattr(self, name, convert(getattr(self, name)))
+        self._coord = convert_constant(self._coord, convert)
+        self._order = self._order.convert(lambda z: convert_constant(z, convert))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("factors", "names", "shape", "coord") and hasattr(self, name):
+            raise AttributeError(
+                f"a ProductGraph's {name} cannot be assigned; create a new one, as in "
+                "ProductGraph(*graph.factors, coord=coord), or call regroup"
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> State:
         # torch.load(weights_only=True) does not allow a ModuleList.
-        modules = {"factors": list(self.factors)}
-        return {**super().__getstate__(), "_modules": modules, "_isotropic_cache": None}
+        return super().__getstate__() | {"_modules": {"factors": list(self.factors)}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.factors = ModuleList(self.factors)  # type: ignore[assignment]
+    def __setstate__(self, state: State) -> None:
+        factors = _FactorList(state["_modules"]["factors"])
+        super().__setstate__(state | {"_modules": {"factors": factors}})
 
     def __repr__(self) -> str:
         factors = (
@@ -342,6 +421,41 @@ class ProductGraph(ConstantsModule):
             for name, factor in zip(self.names, self.factors, strict=True)
         )
         return f"ProductGraph({', '.join(factors)})"
+
+
+def _read_grid_shape(x: Tensor, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape of a product that has paths of any length."""
+    shape = tuple(x.shape[-1 - len(sizes) : -1])
+    if len(shape) < len(sizes) or any(
+        actual == 0 or (expected is not None and actual != expected)
+        for actual, expected in zip(shape, sizes, strict=True)
+    ):
+        axes = ", ".join(str(size or "length") for size in sizes)
+        raise ValueError(
+            f"x has shape {list(x.shape)}, but a graph with Factor.path(None) needs "
+            f"the grid form [..., {axes}, channels], with a length of at least 1"
+        )
+    return shape
+
+
+def _check_batch_shape(
+    adjacency: Adjacency, x: Tensor, order: NodeOrder, *, axis: int
+) -> None:
+    """Check a factor that has one matrix for each sample, and maybe for each step."""
+    batch_size, *steps = adjacency.batch_shape
+    node_dim_count = 1 if order.is_flat(x) else len(order.shape)
+    has_samples = x.dim() >= node_dim_count + 2 and x.size(0) == batch_size
+    if not has_samples and batch_size != 1:
+        raise ValueError(
+            f"a factor has a matrix for each of {batch_size} samples, but x has shape "
+            f"{list(x.shape)}; pass x with the samples in its first dimension, or give "
+            "the factor the shape [1, steps, n, n] if its matrices are those of steps"
+        )
+    if steps and (axis == 0 or order.shape[axis - 1] != steps[0]):
+        raise ValueError(
+            f"factor {axis} has a matrix for each of {steps[0]} steps, but the product "
+            f"has shape {order.shape}; put a factor of {steps[0]} nodes right before it"
+        )
 
 
 def _to_factor(graph: Factor | ProductGraph | Graph, weight: WeightKey) -> Factor:

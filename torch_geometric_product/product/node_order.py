@@ -61,17 +61,27 @@ class NodeOrder(NamedTuple):
             f"[..., {num_nodes}, channels]"
         )
 
+    def count_node_dims(self, x: Tensor) -> int:
+        """Return the number of factors if x fits the grid form, and else 1."""
+        is_grid = tuple(x.shape[-1 - len(self.shape) : -1]) == self.shape
+        if self.is_flat(x) and not (is_grid and self.position is None):
+            return 1
+        return len(self.shape)
+
     def to_grid(self, x: Tensor) -> Tensor:
         if not self.is_flat(x):
             return x
-        x = x if self.node is None else x.index_select(-2, self.node)
+        if self.node is not None:
+            x = x.index_select(-2, self.node)
         return x.unflatten(-2, self.shape)
 
     def from_grid(self, y: Tensor, like: Tensor) -> Tensor:
         if not self.is_flat(like):
             return y
         y = y.flatten(-1 - len(self.shape), -2)
-        return y if self.position is None else y.index_select(-2, self.position)
+        if self.position is None:
+            return y
+        return y.index_select(-2, self.position)
 
     def to_canonical(self, x: Tensor) -> Tensor:
         is_flat = self.is_flat(x)
@@ -89,6 +99,16 @@ class NodeOrder(NamedTuple):
         if y.dim() == like.dim() and y.shape[:-1] == like.shape[:-1]:
             return y
         return y.reshape(*like.shape[:-1], y.size(-1))
+
+
+def unravel_positions(position: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return the coordinates ``[N, p]`` of row-major indices."""
+    coord = position.new_empty(len(position), len(shape))
+    for axis in reversed(range(len(shape))):
+        quotient = position // shape[axis]
+        coord[:, axis] = position - quotient * shape[axis]
+        position = quotient
+    return coord
 
 
 def ravel_coordinates(

@@ -1,10 +1,11 @@
 """Runs the PyG convs that are sparse products and linear layers, without product edges.
 
-Only unmodified instances of the exact types qualify. All others run in
-``_generic_convs``, with the same results.
+Only unmodified instances of the exact types qualify. All others run as in
+``generic.py``, with the same results.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +13,16 @@ from torch.nn import Module
 from torch_geometric import nn as pyg
 
 from torch_geometric_product import ops
-from torch_geometric_product._compat import (
-    has_hooks,
-    has_overridden_methods,
-    initialize_lazy_linear,
-)
+from torch_geometric_product._compat import initialize_lazy_linear, is_unmodified
 from torch_geometric_product.nn._base import check_input
-from torch_geometric_product.product.dilation import build_shift_matrix
-from torch_geometric_product.product.domains.edge_index import AnyFactor, SignalLayout
+from torch_geometric_product.nn._executors.base import LinearFilter
+from torch_geometric_product.nn._executors.generic import GenericExecutor
+from torch_geometric_product.nn._executors.signature import (
+    FILTER_CONVS,
+    LINEAR_TYPES,
+    check_same_channels,
+)
+from torch_geometric_product.product.domains.base import Domain
 from torch_geometric_product.product.normalization import (
     Normalization,
     compute_aggregation,
@@ -27,8 +30,8 @@ from torch_geometric_product.product.normalization import (
     compute_scaled_laplacian,
 )
 
-FILTER_CONVS = (pyg.GCNConv, pyg.SAGEConv, pyg.GraphConv, pyg.ChebConv)
-LINEAR_TYPES = (pyg.Linear, torch.nn.Linear)
+type _Terms = tuple[Normalization, dict[int, Any]]
+
 _AGGREGATIONS = {
     "add": pyg.SumAggregation,
     "sum": pyg.SumAggregation,
@@ -36,18 +39,49 @@ _AGGREGATIONS = {
 }
 
 
-class LinearFilter(NamedTuple):
-    """The conv ``Σₖ linears[k](Tₖ(S) x) + bias``, for a normalized adjacency S."""
+class FilterExecutor(GenericExecutor):
+    """Describes a conv as a polynomial in one shift."""
 
-    normalization: Normalization
-    linears: dict[int, Any]
-    bias: Tensor | None = None
+    @staticmethod
+    def supports(conv: Module) -> bool:
+        return type(conv) in FILTER_CONVS
+
+    def run(self, domain: Domain, x: Tensor, axis: int) -> Tensor | LinearFilter:
+        conv = self.conv
+        terms = _read_terms(conv) if has_linear_aggregation(conv) else None
+        if terms is None or not all(_is_plain_linear(m, x) for m in terms[1].values()):
+            return super().run(domain, x, axis)
+        normalization, linears = terms
+        shift = domain.get_shift(axis, normalization, x)
+        if type(conv) is pyg.SAGEConv and conv.normalize:
+            y = apply_filters([LinearFilter(shift, linears)], x)
+            return torch.nn.functional.normalize(y, dim=-1)
+        if type(conv) in (pyg.GCNConv, pyg.ChebConv):
+            return LinearFilter(shift, linears, conv.bias)
+        return LinearFilter(shift, linears)
 
 
-def is_fusable(conv: Any) -> bool:
-    """Return whether the conv's aggregated messages are a sparse product."""
-    if type(conv) not in FILTER_CONVS and type(conv) is not pyg.GINConv:
-        return False
+class GINExecutor(GenericExecutor):
+    """Aggregates with a shift, and then runs the conv's own network."""
+
+    @staticmethod
+    def supports(conv: Module) -> bool:
+        return type(conv) is pyg.GINConv
+
+    def run(self, domain: Domain, x: Tensor, axis: int) -> Tensor | LinearFilter:
+        conv = self.conv
+        if not has_linear_aggregation(conv) or self.get_signature().mixes_graphs:
+            return super().run(domain, x, axis)
+        normalization = Normalization(compute_aggregation, (False, conv.aggr == "mean"))
+        y = domain.get_shift(axis, normalization, x).multiply(x)
+        y = y.addcmul((1 + conv.eps).to(x.dtype), x)
+        # On more than two dimensions, a BatchNorm would normalize the wrong one.
+        rows = conv.nn(y.flatten(0, -2))
+        return rows.reshape(*x.shape[:-1], rows.size(-1))
+
+
+def has_linear_aggregation(conv: Any) -> bool:
+    """Return whether an unmodified conv takes the sum or the mean of its messages."""
     aggregation = conv.aggr_module
     return (
         isinstance(conv.aggr, str)
@@ -59,112 +93,63 @@ def is_fusable(conv: Any) -> bool:
     )
 
 
-def is_unmodified(module: Module) -> bool:
-    return not has_hooks(module) and not has_overridden_methods(module)
-
-
-def read_filter(
-    conv: Any, axis: int, layout: SignalLayout, x: Tensor
-) -> LinearFilter | None:
-    """Return a fusable conv as a filter, if it is one. Initializes lazy layers."""
-    kind, mean = type(conv), conv.aggr == "mean"
-    aggregation = Normalization(compute_aggregation, (kind is not pyg.SAGEConv, mean))
-    if kind is pyg.SAGEConv and not conv.project:
-        root = {0: conv.lin_r} if conv.root_weight else {}
-        result = LinearFilter(aggregation, {**root, 1: conv.lin_l})
-    elif kind is pyg.GraphConv:
-        result = LinearFilter(aggregation, {0: conv.lin_root, 1: conv.lin_rel})
-    elif kind is pyg.ChebConv and not mean:
-        laplacian = _describe_laplacian(conv, axis, layout)
-        result = LinearFilter(laplacian, dict(enumerate(conv.lins)), conv.bias)
-    elif kind is not pyg.GCNConv or getattr(conv.lin, "bias", None) is not None:
-        return None  # GCNConv would propagate a bias of its linear layer
-    elif not conv.normalize:
-        result = LinearFilter(aggregation, {1: conv.lin}, conv.bias)
-    elif not mean:
-        gcn = Normalization(compute_gcn, (conv.improved, conv.add_self_loops))
-        result = LinearFilter(gcn, {1: conv.lin}, conv.bias)
-    else:
-        return None
-    for linear in result.linears.values():
-        if type(linear) not in LINEAR_TYPES:
-            return None
-        initialize_lazy_linear(linear, x)
-        if not is_unmodified(linear):
-            return None
-    return result
-
-
-def _describe_laplacian(
-    conv: pyg.ChebConv, axis: int, layout: SignalLayout
-) -> Normalization:
-    factor, fiber = layout.factors[axis], None
-    # Without a normalization, λmax differs between fibers.
-    if layout.has_single_axis and conv.normalization is None:
-        fiber = factor.remember("fiber", lambda: layout.number_fibers(axis, conv))
-    options = conv.normalization, get_lambda_max(factor), fiber
-    return Normalization(compute_scaled_laplacian, options)
-
-
-def get_lambda_max(factor: AnyFactor) -> Tensor | None:
-    lambda_max = factor.lambda_max
-    if lambda_max is not None and lambda_max.numel() != 1:
-        raise ValueError(
-            "ChebConv needs one lambda_max for a factor, but it has "
-            f"{lambda_max.numel()}; apply LaplacianLambdaMax to the whole graph of "
-            "that factor"
-        )
-    return lambda_max
-
-
-def apply_filters(
-    filters: dict[int, LinearFilter], layout: SignalLayout, x: Tensor
-) -> Tensor:
-    """Return the sum of the filters, each along its factor, in one pass."""
-    thetas: dict[tuple[int, ...], Tensor] = {}
-    biases, matrices, out_channels = [], [], []
-    for axis, (normalization, linears, conv_bias) in filters.items():
+def apply_filters(filters: Sequence[LinearFilter], x: Tensor) -> Tensor:
+    """Return the sum of the filters, in one pass."""
+    variables = range(len(filters))
+    weights: dict[tuple[int, ...], Tensor] = {}
+    biases = []
+    out_channels = []
+    for variable, (_, linears, conv_bias) in enumerate(filters):
         for k, linear in linears.items():
             weight = linear.weight
             check_input(x, weight.size(1), weight)
             out_channels.append(weight.size(0))
-            if weight.size(0) != out_channels[0]:
-                check_same_channels(out_channels)
-            power = tuple([k if other == axis else 0 for other in filters])
-            thetas[power] = weight + thetas[power] if power in thetas else weight
+            check_same_channels(out_channels)
+            power = tuple([k * (v == variable) for v in variables])
+            if power in weights:
+                weight = weight + weights[power]
+            weights[power] = weight
             biases.append(linear.bias)
         biases.append(conv_bias)
-        matrices.append(build_shift_matrix(layout.factors[axis], x, normalization))
     biases = [bias for bias in biases if bias is not None]
     return ops.polynomial_filter(
-        ops.Polynomial(
-            tuple(thetas),
-            tuple(filters),
-            (True,) * len(filters),
-            layout.has_single_axis,
-        ),
-        matrices,
+        ops.Polynomial(tuple(weights), tuple(variables), (True,) * len(filters)),
+        [linear_filter.shift for linear_filter in filters],
         x,
-        torch.stack(list(thetas.values())).mT,
-        sum(biases[1:], biases[0]) if biases else None,
+        weight=torch.stack(list(weights.values())).mT,
+        bias=sum(biases[1:], biases[0]) if biases else None,
     )
 
 
-def apply_gin(conv: pyg.GINConv, axis: int, layout: SignalLayout, x: Tensor) -> Tensor:
-    matrix = build_shift_matrix(
-        layout.factors[axis],
-        x,
-        Normalization(compute_aggregation, (False, conv.aggr == "mean")),
-    )
-    y = ops.spmm(matrix, x, layout.get_dim(axis)).addcmul((1 + conv.eps).to(x.dtype), x)
-    # On more than two dimensions, a BatchNorm would normalize the wrong one.
-    rows = conv.nn(y.flatten(0, -2))
-    return rows.reshape(*x.shape[:-1], rows.size(-1))
+def _read_terms(conv: Any) -> _Terms | None:
+    """Return the conv's shift and the linear layer of each power, if it has them."""
+    kind = type(conv)
+    is_mean = conv.aggr == "mean"
+    is_weighted = kind is not pyg.SAGEConv
+    aggregation = Normalization(compute_aggregation, (is_weighted, is_mean))
+    if kind is pyg.GraphConv:
+        return aggregation, {0: conv.lin_root, 1: conv.lin_rel}
+    if kind is pyg.SAGEConv and not conv.project:
+        if conv.root_weight:
+            return aggregation, {0: conv.lin_r, 1: conv.lin_l}
+        return aggregation, {1: conv.lin_l}
+    if kind is pyg.ChebConv and not is_mean:
+        laplacian = Normalization(compute_scaled_laplacian, (conv.normalization,))
+        return laplacian, dict(enumerate(conv.lins))
+    # GCNConv would propagate a bias of its linear layer.
+    if kind is not pyg.GCNConv or getattr(conv.lin, "bias", None) is not None:
+        return None
+    if not conv.normalize:
+        return aggregation, {1: conv.lin}
+    if is_mean:
+        return None
+    options = conv.improved, conv.add_self_loops
+    return Normalization(compute_gcn, options), {1: conv.lin}
 
 
-def check_same_channels(out_channels: list[int]) -> None:
-    if any(count != out_channels[0] for count in out_channels):
-        raise ValueError(
-            f"order='sum' adds the outputs of convs, but they have {out_channels} "
-            "channels; give them all the same out_channels"
-        )
+def _is_plain_linear(module: Module, x: Tensor) -> bool:
+    """A lazy layer is initialized here, since that removes its hook."""
+    if type(module) not in LINEAR_TYPES:
+        return False
+    initialize_lazy_linear(module, x)
+    return is_unmodified(module)

@@ -12,9 +12,10 @@ from torch_geometric.nn.conv.cugraph.base import CuGraphModule
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from torch_geometric_product._compat import is_compiled_module
-from torch_geometric_product.nn._base import is_graph_norm
-from torch_geometric_product.nn._executors.linear import FILTER_CONVS, LINEAR_TYPES
+from torch_geometric_product.nn._norms import is_graph_norm
 
+FILTER_CONVS = (pyg.GCNConv, pyg.SAGEConv, pyg.GraphConv, pyg.ChebConv)
+LINEAR_TYPES = (pyg.Linear, torch.nn.Linear)
 ATTENTION_CONVS = (pyg.GATConv, pyg.GATv2Conv, pyg.TransformerConv)
 
 _PROVIDED = frozenset(("edge_weight", "edge_attr", "batch", "lambda_max"))
@@ -85,46 +86,59 @@ def _read_signature(conv: Any) -> ConvSignature:
         )
     names, required, has_kwargs = _read_parameters(conv)
     accepted = names & _PROVIDED
-    is_stack = isinstance(conv, BasicGNN)  # it passes edge_attr to each of its convs
-    inner = [
-        *map(_read_signature, conv.convs if is_stack else _iterate_inner_convs(conv))
-    ]
+    inner_convs = _iterate_inner_convs(conv)
+    if isinstance(conv, BasicGNN):
+        inner_convs = iter(conv.convs)
+    inner = [_read_signature(inner_conv) for inner_conv in inner_convs]
     edge_channels = None
-    if has_kwargs:  # it forwards them to its convs, or else reads them itself
-        forwarded = (
-            frozenset().union(*(s.accepted for s in inner))
-            if inner
-            else _PROVIDED - {"batch", "lambda_max"}
-        )
-        accepted |= forwarded
-        required |= frozenset().union(*(s.required for s in inner))
-        edge_channels = next((s.edge_channels for s in inner if s.edge_channels), None)
-
-    channels_name = next(
-        (n for kind, n in _EDGE_CHANNELS.items() if isinstance(conv, kind)), "edge_dim"
-    )
-    if not getattr(conv, channels_name, True) or (
-        is_stack and not any("edge_attr" in s.accepted for s in inner)
-    ):
-        accepted -= {"edge_attr"}
-    elif isinstance(conv, _NEED_EDGE_ATTR):
-        required |= {"edge_attr"}
+    if has_kwargs and not inner:  # it reads them itself
+        accepted |= {"edge_weight", "edge_attr"}
+    for signature in inner if has_kwargs else ():
+        accepted |= set(signature.accepted)
+        required |= set(signature.required)
+        edge_channels = edge_channels or signature.edge_channels
     if isinstance(conv, pyg.GENConv) and not hasattr(conv, "lin_edge"):
         edge_channels = conv.out_channels
-    required |= {name for kind, name in _HIDDEN_NEEDS.items() if isinstance(conv, kind)}
-    if isinstance(conv, pyg.FiLMConv) and conv.num_relations > 1:
-        required |= {"edge_type"}
-
-    # These two take batch for options that are not in use.
-    if isinstance(conv, pyg.ChebConv) or not getattr(conv, "supports_norm_batch", True):
-        accepted -= {"batch"}
-    withholds_batch = isinstance(conv, pyg.GPSConv) or "batch" not in accepted
-    mixes_graphs = any(
-        s.mixes_graphs or (withholds_batch and "batch" in s.accepted) for s in inner
-    )
-    if "batch" not in names:
-        mixes_graphs |= any(map(is_graph_norm, _iterate_own_modules(conv)))
+    ignored = _list_ignored_arguments(conv, inner)
+    accepted -= ignored
+    if isinstance(conv, _NEED_EDGE_ATTR) and "edge_attr" not in ignored:
+        required |= {"edge_attr"}
+    required |= _list_hidden_needs(conv)
+    mixes_graphs = _mixes_graphs(conv, inner, passes_batch="batch" in accepted)
     return ConvSignature(tuple(accepted), tuple(required), edge_channels, mixes_graphs)
+
+
+def _list_ignored_arguments(conv: Any, inner: list[ConvSignature]) -> set[str]:
+    """Return the arguments that the conv takes only for options that are not in use."""
+    ignored = set()
+    channels_name = "edge_dim"
+    for kind, name in _EDGE_CHANNELS.items():
+        if isinstance(conv, kind):
+            channels_name = name
+    if not getattr(conv, channels_name, True):
+        ignored.add("edge_attr")
+    if isinstance(conv, BasicGNN) and all("edge_attr" not in s.accepted for s in inner):
+        ignored.add("edge_attr")
+    if isinstance(conv, pyg.ChebConv) or not getattr(conv, "supports_norm_batch", True):
+        ignored.add("batch")
+    return ignored
+
+
+def _list_hidden_needs(conv: Module) -> set[str]:
+    if isinstance(conv, pyg.FiLMConv) and conv.num_relations > 1:
+        return {"edge_type"}
+    return {name for kind, name in _HIDDEN_NEEDS.items() if isinstance(conv, kind)}
+
+
+def _mixes_graphs(conv: Module, inner: list[ConvSignature], passes_batch: bool) -> bool:
+    withholds_batch = isinstance(conv, pyg.GPSConv) or not passes_batch
+    for signature in inner:
+        if signature.mixes_graphs or (
+            withholds_batch and "batch" in signature.accepted
+        ):
+            return True
+    takes_batch = "batch" in _read_parameters(conv)[0]
+    return not takes_batch and any(map(is_graph_norm, _iterate_own_modules(conv)))
 
 
 def _read_parameters(conv: Module) -> tuple[frozenset[str], frozenset[str], bool]:
@@ -168,7 +182,10 @@ def _is_conv(module: Module) -> bool:
 
 def _iterate_inner_convs(module: Module) -> Iterator[Module]:
     for child in module.children():
-        yield from [child] if _is_conv(child) else _iterate_inner_convs(child)
+        if _is_conv(child):
+            yield child
+        else:
+            yield from _iterate_inner_convs(child)
 
 
 def _iterate_own_modules(module: Module) -> Iterator[Module]:
@@ -185,26 +202,37 @@ def infer_channels(conv: Any) -> tuple[int | None, int | None]:
     Other types are not inferred, since many return a multiple of ``out_channels``.
     """
     kind = type(conv)
-    if kind in FILTER_CONVS or kind in ATTENTION_CONVS:
-        count = conv.in_channels
-        count = count if isinstance(count, int) else count[0]
-        heads = conv.heads if kind in ATTENTION_CONVS and conv.concat else 1
-        return count if count > 0 else None, heads * conv.out_channels
-    return None, _infer_out_channels(conv.nn) if kind in (
-        pyg.GINConv,
-        pyg.GINEConv,
-    ) else None
+    if kind in (pyg.GINConv, pyg.GINEConv):
+        return None, _infer_out_channels(conv.nn)
+    if kind not in FILTER_CONVS + ATTENTION_CONVS:
+        return None, None
+    out_channels = conv.out_channels
+    if kind in ATTENTION_CONVS and conv.concat:
+        out_channels *= conv.heads
+    in_channels = conv.in_channels
+    if not isinstance(in_channels, int):  # those of the sources and of the targets
+        in_channels = in_channels[0]
+    if in_channels <= 0:
+        return None, out_channels
+    return in_channels, out_channels
 
 
 def _infer_out_channels(module: Any) -> int | None:
-    if type(module) in (pyg.MLP, *LINEAR_TYPES):
-        return (
-            module.out_features
-            if type(module) is torch.nn.Linear
-            else module.out_channels
-        )
-    for layer in reversed(module) if type(module) is torch.nn.Sequential else ():
-        family = type(layer).__module__.removeprefix("torch.nn.modules.")
-        if family not in _SHAPE_PRESERVING or type(layer) is torch.nn.GLU:
-            return _infer_out_channels(layer)
+    if type(module) is torch.nn.Linear:
+        return module.out_features
+    if type(module) in (pyg.MLP, pyg.Linear):
+        return module.out_channels
+    if type(module) is torch.nn.Sequential:
+        for layer in reversed(module):
+            family = type(layer).__module__.removeprefix("torch.nn.modules.")
+            if family not in _SHAPE_PRESERVING or type(layer) is torch.nn.GLU:
+                return _infer_out_channels(layer)
     return None
+
+
+def check_same_channels(out_channels: list[int]) -> None:
+    if out_channels[1:] != out_channels[:-1]:
+        raise ValueError(
+            f"order='sum' adds the outputs of convs, but they have {out_channels} "
+            "channels; give them all the same out_channels"
+        )

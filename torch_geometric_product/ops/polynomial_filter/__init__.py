@@ -1,13 +1,12 @@
 """The polynomial filter ``Σₜ (Πᵥ P_{tᵥ}(Sᵥ)) x Θₜ + b``, with a matrix Sᵥ for each v.
 
-A ``FilterKernel`` computes the filter and its first derivatives as one autograd node.
-Higher derivatives, ``torch.func`` and exported programs use :func:`evaluate_filter`,
-which consists of differentiable steps.
+:func:`polynomial_filter` chooses the executor. A ``FilterKernel`` computes the filter
+and its first derivatives as one autograd node. Higher derivatives, ``torch.func`` and
+exported programs use ``steps.py``, which consists of differentiable operators.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,163 +17,129 @@ from torch_geometric_product._compat import (
     is_tracing,
     is_vectorized_gradient,
 )
-from torch_geometric_product.ops.backend import Backend, get_backend
+from torch_geometric_product.ops.backend import Backend, get_backend, get_output_dtype
 from torch_geometric_product.ops.library import register_operator
-from torch_geometric_product.ops.matrix import CSRMatrix, Matrix, get_accumulator_dtype
+from torch_geometric_product.ops.matrix import (
+    CSRMatrix,
+    CSRPattern,
+    LowRankMatrix,
+    Matrix,
+    get_accumulator_dtype,
+)
 from torch_geometric_product.ops.polynomial_filter.expansion import ExpansionFilter
 from torch_geometric_product.ops.polynomial_filter.schedule import (
     FilterKernel,
     Polynomial,
-    Step,
     build_schedule,
 )
-from torch_geometric_product.ops.spmm import spmm
-
-_CONSTANT = Polynomial(((),))
+from torch_geometric_product.ops.polynomial_filter.steps import (
+    Shift,
+    evaluate_in_steps,
+    run_steps,
+)
 
 
 def polynomial_filter(
     polynomial: Polynomial,
-    matrices: Sequence[Matrix],
+    shifts: Sequence[Shift],
     x: Tensor,
+    *,
     weight: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Filter ``x [batch, n₁, …, nₚ, in]`` with ``weight [terms, in, out]``."""
-    backend, dtype = get_backend(x), get_output_dtype(x)
-    is_traced = is_tracing()
-    if is_func_transform_active() or (
-        is_traced and not _has_operator(backend, matrices)
-    ):
-        return evaluate_filter(
-            polynomial, _list_shifts(polynomial, matrices), x, weight, bias
-        )
+    """Filter ``x [batch, n₁, …, nₚ, in]`` with ``weight [terms, in, out]``.
 
+    ``shifts`` has one entry for each variable, and sets the polynomial's ``dims`` and
+    ``is_ordered``.
+    """
+    polynomial = polynomial._replace(
+        dims=tuple([shift.dim for shift in shifts]),
+        is_ordered=not all([shift.commutes for shift in shifts]),  # noqa: C419
+    )
+    matrices: list[Any] = [shift.operator for shift in shifts if _is_fusable(shift)]
+    is_fusable = len(matrices) == len(shifts)
+    if not is_fusable and not polynomial.is_ordered:
+        return _combine_fused_filters(polynomial, shifts, x, weight=weight, bias=bias)
+    backend = get_backend(x)
+    is_traced = is_tracing()
+    if (
+        not is_fusable
+        or is_func_transform_active()
+        or (is_traced and not _has_operator(backend, matrices))
+    ):
+        return evaluate_in_steps(polynomial, shifts, x, weight=weight, bias=bias)
+
+    dtype = get_output_dtype(x)
     if bias is not None and bias.numel() != weight.size(2):  # kernels do not check it
         bias = bias.expand(weight.size(2))
-    # CPUs have no fast products in half precision.
-    is_upcast = x.is_cpu and backend.name != "triton"
-    compute_dtype = get_accumulator_dtype(dtype) if is_upcast else dtype
+    compute_dtype = dtype
+    if x.is_cpu and backend.name != "triton":  # it has no fast half-precision products
+        compute_dtype = get_accumulator_dtype(dtype)
     if not x.dtype == weight.dtype == compute_dtype:
-        x, weight = x.to(compute_dtype), weight.to(compute_dtype)
-        bias = bias if bias is None else bias.to(compute_dtype)
+        x = x.to(compute_dtype)
+        weight = weight.to(compute_dtype)
+        if bias is not None:
+            bias = bias.to(compute_dtype)
     if is_traced:
         y = _TracedFilter.apply(x, weight, bias, polynomial, tuple(matrices))
     else:
         values = [matrix.value for matrix in matrices]
         y = _Filter.apply(backend, polynomial, matrices, x, weight, bias, *values)
-    return y if dtype == compute_dtype else y.to(dtype)
+    return y.to(dtype)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return ``x @ weight + bias``. The numba kernel is faster for few channels."""
-    if get_backend(x).name != "numba":
-        return torch.nn.functional.linear(x, weight.t(), bias)
-    rows = x.reshape(1, -1, x.size(-1))
-    y = polynomial_filter(_CONSTANT, (), rows, weight.unsqueeze(0), bias)
-    return y.view(*x.shape[:-1], weight.size(1))
+def _is_fusable(shift: Shift) -> bool:
+    """Kernels take every matrix but one for each step, and a corrected low rank."""
+    matrix = shift.operator
+    if isinstance(matrix, LowRankMatrix):
+        return matrix.has_diagonal
+    return isinstance(matrix, tuple) and matrix.value.dim() < 4
 
 
-def evaluate_filter(
+def _combine_fused_filters(
     polynomial: Polynomial,
-    shifts: Sequence[Callable[[Tensor], Tensor]],
+    shifts: Sequence[Shift],
     x: Tensor,
+    *,
     weight: Tensor,
     bias: Tensor | None,
 ) -> Tensor:
-    """Compute the filter for any linear maps, in differentiable steps."""
-    schedule = build_schedule(polynomial)
-    sources = {0: x.to(get_output_dtype(x))}
-    _run_steps(schedule.expand, shifts, sources)
-    targets: dict[int, Tensor] = {}
-    packed: dict[tuple[int, ...], Tensor] = {}
-    for target in sorted({target for _, target in schedule.terms}):
-        terms = {s: weight[t] for t, (s, j) in enumerate(schedule.terms) if j == target}
-        key = tuple(terms)
-        if key not in packed:
-            packed[key] = _concatenate([sources[s] for s in key], -1)
-        targets[target] = packed[key] @ _concatenate(list(terms.values()), 0)
-    _run_steps(schedule.clenshaw, shifts, targets)
-    return targets[0] if bias is None else targets[0] + bias.to(targets[0].dtype)
+    """Compute a filter of commuting variables, only some of which have a matrix.
 
-
-def evaluate_mixed_filter(
-    polynomial: Polynomial,
-    matrices: Sequence[Matrix],
-    shifts: Mapping[int, Callable[[Tensor], Tensor]],
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
-    """Compute a filter of commuting variables, some of which are linear maps.
-
-    The variables in ``shifts`` run in steps. Their coefficients are fused filters in
-    the other variables, so the backward pass saves no more than those do.
+    The others run in steps. Their coefficients are fused filters in the matrices, so
+    the backward pass saves no more than those do.
     """
-    fused = [v for v in range(len(matrices)) if v not in shifts]
-    schedule = build_schedule(polynomial.select_variables(list(shifts)), 0)
+    variables = range(len(shifts))
+    fused = [v for v in variables if _is_fusable(shifts[v])]
+    unfused = [v for v in variables if v not in fused]
+    schedule = build_schedule(polynomial.select_variables(unfused), 0)
     targets = {}
     for target in sorted({target for _, target in schedule.terms}):
         terms = [t for t, (_, j) in enumerate(schedule.terms) if j == target]
         powers = tuple(polynomial.powers[t] for t in terms)
         targets[target] = polynomial_filter(
             polynomial._replace(powers=powers).select_variables(fused),
-            [matrices[v] for v in fused],
+            [shifts[v] for v in fused],
             x,
-            torch.stack([weight[t] for t in terms]),
-            bias if target == 0 else None,
+            weight=torch.stack([weight[t] for t in terms]),
+            bias=bias if target == 0 else None,
         )
-    _run_steps(schedule.clenshaw, list(shifts.values()), targets)
+    needs_bias = 0 not in targets
+    run_steps(schedule.clenshaw, [shifts[v] for v in unfused], targets)
+    if needs_bias and bias is not None:
+        return targets[0] + bias.to(targets[0].dtype)
     return targets[0]
-
-
-def _run_steps(
-    steps: Sequence[Step],
-    shifts: Sequence[Callable[[Tensor], Tensor]],
-    signals: dict[int, Tensor],
-) -> None:
-    for step in steps:
-        z = shifts[step.variable](signals[step.source])
-        z = z if step.scale == 1 else step.scale * z
-        z = z + signals[step.target] if step.accumulate else z
-        signals[step.target] = z - signals[step.sub] if step.sub >= 0 else z
-
-
-def get_output_dtype(x: Tensor) -> torch.dtype:
-    """Return the dtype that a linear layer would return."""
-    device = "cpu" if x.is_cpu else x.device.type
-    if (
-        x.dtype != torch.float64
-        and device != "meta"
-        and torch.is_autocast_enabled(device)
-    ):
-        return torch.get_autocast_dtype(device)
-    return x.dtype
-
-
-def _concatenate(tensors: list[Tensor], dim: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
-
-
-def _list_shifts(
-    polynomial: Polynomial, matrices: Sequence[Matrix]
-) -> list[Callable[[Tensor], Tensor]]:
-    """Return the differentiable product with each variable's matrix."""
-    return [
-        functools.partial(spmm, matrix, dim=1 + polynomial.get_axis(v))
-        for v, matrix in enumerate(matrices)
-    ]
 
 
 def _plan_kernel(
     backend: Backend,
     polynomial: Polynomial,
     matrices: Sequence[Matrix],
+    *,
     x: Tensor,
     weight: Tensor,
 ) -> FilterKernel:
-    planner = backend.plan_filter
-    fused = None if planner is None else planner(polynomial, matrices, x, weight)
+    fused = backend.plan_filter and backend.plan_filter(polynomial, matrices, x, weight)
     return fused or ExpansionFilter(backend, polynomial, matrices, weight)
 
 
@@ -192,8 +157,9 @@ class _Filter(torch.autograd.Function):
         bias: Tensor | None,
         *values: Tensor,
     ) -> Tensor:
-        ctx.polynomial, ctx.matrices = polynomial, matrices
-        ctx.kernel = _plan_kernel(backend, polynomial, matrices, x, weight)
+        ctx.polynomial = polynomial
+        ctx.matrices = matrices
+        ctx.kernel = _plan_kernel(backend, polynomial, matrices, x=x, weight=weight)
         y, saved = ctx.kernel.forward(x, weight, bias)
         ctx.save_for_backward(x, weight, *values, *saved)
         return y
@@ -201,7 +167,8 @@ class _Filter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, *saved = ctx.saved_tensors
-        values, saved = saved[: len(ctx.matrices)], saved[len(ctx.matrices) :]
+        values = saved[: len(ctx.matrices)]
+        saved = saved[len(ctx.matrices) :]
         bias_grad: Tensor | None
         _, _, _, needs_x, needs_weight, needs_bias, *_ = ctx.needs_input_grad
         if (
@@ -217,7 +184,8 @@ class _Filter(torch.autograd.Function):
             x_grad, weight_grad, bias_grad, value_grads = ctx.kernel.backward(
                 grad, x, weight, saved, needs_x, needs_weight or needs_bias
             )
-        bias_grad = bias_grad if needs_bias else None
+        if not needs_bias:
+            bias_grad = None
         value_grads = value_grads or [None] * len(values)
         return None, None, None, x_grad, weight_grad, bias_grad, *value_grads
 
@@ -234,12 +202,13 @@ def _differentiate_steps(
     learned = {v: value for v, value in enumerate(values) if value.requires_grad}
 
     def evaluate(x: Tensor, weight: Tensor, learned: dict[int, Tensor]) -> Tensor:
-        current = [
-            m._replace(value=learned.get(v, m.value)) for v, m in enumerate(matrices)
+        shifts = [
+            Shift(
+                matrix._replace(value=learned.get(v, matrix.value)), polynomial.dims[v]
+            )
+            for v, matrix in enumerate(matrices)
         ]
-        return evaluate_filter(
-            polynomial, _list_shifts(polynomial, current), x, weight, None
-        )
+        return evaluate_in_steps(polynomial, shifts, x, weight=weight)
 
     with torch.autocast(grad.device.type, enabled=False):
         _, pullback, *_ = torch.func.vjp(evaluate, x, weight, learned)
@@ -268,7 +237,8 @@ class _TracedFilter(torch.autograd.Function):
         matrices: tuple[CSRMatrix, ...],
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.polynomial, ctx.matrices = polynomial, matrices
+        ctx.polynomial = polynomial
+        ctx.matrices = matrices
         return _polynomial_filter(x, weight, bias, *_serialize(polynomial, matrices))
 
     @staticmethod
@@ -287,36 +257,32 @@ class _TracedFilter(torch.autograd.Function):
 
 def _serialize(
     polynomial: Polynomial, matrices: Sequence[CSRMatrix]
-) -> tuple[list[int], list[int], list[bool], bool, list[Tensor]]:
-    """Return the arguments as flat lists, the only containers that operators take."""
-    powers, factors, is_chebyshev, has_single_axis = polynomial
-    tensors = [tensor for matrix in matrices for tensor in matrix.flatten()]
-    return (
-        [*itertools.chain(*powers)],
-        [*factors],
-        [*is_chebyshev],
-        has_single_axis,
-        tensors,
-    )
+) -> tuple[list[int], list[Tensor]]:
+    """Return both as flat lists, the only containers that operators take."""
+    powers, factors, is_chebyshev, dims, is_ordered = polynomial
+    rows = factors, is_chebyshev, dims, *powers
+    form = [int(is_ordered), *(int(value) for row in rows for value in row)]
+    return form, [tensor for matrix in matrices for tensor in matrix.flatten()]
 
 
 def _deserialize(
-    x: Tensor,
-    weight: Tensor,
-    powers: list[int],
-    factors: list[int],
-    is_chebyshev: list[bool],
-    has_single_axis: bool,
-    tensors: list[Tensor],
+    form: list[int], tensors: list[Tensor], *, x: Tensor, weight: Tensor
 ) -> FilterKernel:
-    count = len(factors)
-    terms = tuple(itertools.batched(powers, count, strict=True)) if count else ((),)
-    polynomial = Polynomial(terms, tuple(factors), tuple(is_chebyshev), has_single_axis)
-    groups = itertools.batched(
-        tensors, len(tensors) // count if count else 1, strict=True
-    )
+    groups = itertools.batched(tensors, 1 + 2 * len(CSRPattern._fields), strict=True)
     matrices = [CSRMatrix.unflatten(*group) for group in groups]
-    return _plan_kernel(get_backend(x), polynomial, matrices, x, weight)
+    is_ordered, *values = form
+    count = len(matrices)
+    factors, is_chebyshev, dims, *powers = (
+        tuple(values[i * count : (i + 1) * count]) for i in range(3 + len(weight))
+    )
+    polynomial = Polynomial(
+        powers=tuple(powers),
+        factors=factors,
+        is_chebyshev=tuple(map(bool, is_chebyshev)),
+        dims=dims,
+        is_ordered=bool(is_ordered),
+    )
+    return _plan_kernel(get_backend(x), polynomial, matrices, x=x, weight=weight)
 
 
 @register_operator(lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.size(2)))
@@ -324,16 +290,10 @@ def _polynomial_filter(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    powers: list[int],
-    factors: list[int],
-    is_chebyshev: list[bool],
-    has_single_axis: bool,
+    form: list[int],
     tensors: list[Tensor],
 ) -> Tensor:
-    kernel = _deserialize(
-        x, weight, powers, factors, is_chebyshev, has_single_axis, tensors
-    )
-    return kernel.forward(x, weight, bias)[0]
+    return _deserialize(form, tensors, x=x, weight=weight).forward(x, weight, bias)[0]
 
 
 def _allocate_gradients(
@@ -349,15 +309,10 @@ def _polynomial_filter_backward(
     x: Tensor,
     weight: Tensor,
     needs_input_grad: bool,
-    powers: list[int],
-    factors: list[int],
-    is_chebyshev: list[bool],
-    has_single_axis: bool,
+    form: list[int],
     tensors: list[Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernel = _deserialize(
-        x, weight, powers, factors, is_chebyshev, has_single_axis, tensors
-    )
+    kernel = _deserialize(form, tensors, x=x, weight=weight)
     grads = kernel.backward(grad, x, weight, (), needs_input_grad, True)
     assert grads.weight is not None
     assert grads.bias is not None

@@ -12,6 +12,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
 from torch_geometric_product.ops.matrix import CSRMatrix, CSRPattern, Matrix
 from torch_geometric_product.ops.polynomial_filter import _kernels
@@ -75,14 +76,14 @@ def plan_filter(
     if len(constant) < len(matrices):
         return None
     graph_starts = None
-    if polynomial.has_single_axis and x.size(1) * max(weight.shape[1:]) > _LARGE_TILE:
+    if polynomial.is_ordered and x.size(1) * max(weight.shape[1:]) > _LARGE_TILE:
         graph_starts = _find_graph_starts(constant, x.size(1), max(weight.shape[1:]))
         largest = np.diff(graph_starts, append=x.size(1)).max()
         if largest * 2 * torch.get_num_threads() > x.size(0) * x.size(1):
             return None
     patterns = tuple([(m.pattern, m.transposed_pattern) for m in constant])
     return TiledFilter(
-        polynomial, patterns, [m.value.numpy() for m in constant], graph_starts
+        polynomial, patterns, [to_array(m.value) for m in constant], graph_starts
     )
 
 
@@ -102,13 +103,14 @@ class TiledFilter(NamedTuple):
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        theta, shape = weight.numpy(force=True), tuple(x.shape[:-1])
+        theta = to_array(weight)
+        shape = tuple(x.shape[:-1])
         out = allocate(math.prod(shape) * theta.shape[2], theta.dtype)
         addend = out[:0] if bias is None else to_flat_array(bias)
         signals = _kernels.Signals(
             to_flat_array(x), out[:0, None], addend, out, out[:0]
         )
-        self._run_pass(shape, signals, theta, None)
+        self._run_pass(shape, signals, theta, totals=None)
         return torch.from_numpy(out.reshape(*shape, theta.shape[2])), ()
 
     def backward(
@@ -123,13 +125,12 @@ class TiledFilter(NamedTuple):
         """Run the transposed filter on ``grad``, with ``x`` as the cotangent."""
         polynomial, patterns, values, graph_starts = self
         patterns = tuple([pair[::-1] for pair in patterns])
-        if polynomial.has_single_axis:  # its variables need not commute
-            polynomial, patterns, values = (
-                polynomial.reverse(),
-                patterns[::-1],
-                values[::-1],
-            )
-        theta, shape = weight.numpy(force=True).transpose(0, 2, 1), tuple(x.shape)
+        if polynomial.is_ordered:  # its variables need not commute
+            polynomial = polynomial.reverse()
+            patterns = patterns[::-1]
+            values = values[::-1]
+        theta = to_array(weight).transpose(0, 2, 1)
+        shape = tuple(x.shape)
         out = allocate(x.numel() * needs_input_grad, theta.dtype)
         cotangent = to_flat_array(x) if needs_weight_grad else out[:0]
         signals = _kernels.Signals(
@@ -141,7 +142,7 @@ class TiledFilter(NamedTuple):
             np.zeros(theta.shape[1], theta.dtype),
         )
         transposed._run_pass(
-            shape[:-1], signals, theta, totals if needs_weight_grad else None
+            shape[:-1], signals, theta, totals=totals if needs_weight_grad else None
         )
         return Gradients(
             torch.from_numpy(out.reshape(shape)) if needs_input_grad else None,
@@ -160,14 +161,15 @@ class TiledFilter(NamedTuple):
 
         Large samples run a few at a time, which bounds the temporary memory.
         """
-        (batch_size, *axes), (_, c_in, c_out) = shape, weight.shape
+        batch_size, *axes = shape
+        _, c_in, c_out = weight.shape
         x, _, _, out, cotangent = signals
         if x.size == 0 or not (out.size or cotangent.size):
             return
         node_count = math.prod(axes)
         numel = node_count * max(c_in, c_out)
         if numel <= _LARGE_TILE:
-            self._run_chunk(shape[1:], signals, weight, totals)
+            self._run_chunk(shape[1:], signals, weight, totals=totals)
             return
         step = max(_CHUNK_NUMEL // numel, 1) * node_count
         for first in range(0, batch_size * node_count, step):
@@ -177,7 +179,7 @@ class TiledFilter(NamedTuple):
             chunk = signals._replace(
                 x=x[inputs], out=out[outputs], cotangent=cotangent[outputs]
             )
-            self._run_chunk(shape[1:], chunk, weight, totals)
+            self._run_chunk(shape[1:], chunk, weight, totals=totals)
 
     def _run_chunk(
         self,
@@ -186,26 +188,21 @@ class TiledFilter(NamedTuple):
         weight: ndarray,
         totals: _Totals,
     ) -> None:
-        dtype, (_, c_in, c_out) = weight.dtype, weight.shape
+        dtype = weight.dtype
+        _, c_in, c_out = weight.shape
         needs_gradient = totals is not None
-        values = (
-            self.values[0]
-            if len(self.values) == 1
-            else np.concatenate([signals.x[:0], *self.values])
-        )
-        is_small = (
-            signals.x.size + values.size <= _LARGE_TILE and self.graph_starts is None
-        )
-        plan, strides, patterns, task_bounds, capacity, scratch_size = (
-            _build_small_launch if is_small else _build_launch
-        )(
+        values = np.concatenate([signals.x[:0], *self.values])
+        build_launch: Callable[..., _Launch] = _build_launch
+        if signals.x.size + values.size <= _LARGE_TILE and self.graph_starts is None:
+            build_launch = _build_small_launch
+        plan, strides, patterns, task_bounds, capacity, scratch_size = build_launch(
             self.polynomial,
             self.patterns,
             self.graph_starts,
-            (signals.x.size // c_in, *axes),
-            weight.shape,
-            needs_gradient,
-            torch.get_num_threads(),
+            shape=(signals.x.size // c_in, *axes),
+            weight_shape=weight.shape,
+            needs_gradient=needs_gradient,
+            thread_count=torch.get_num_threads(),
         )
         if plan.outer_steps:
             signals = signals._replace(
@@ -265,25 +262,26 @@ def _build_launch(
     polynomial: Polynomial,
     patterns: tuple[tuple[CSRPattern, CSRPattern], ...],
     graph_starts: ndarray | None,
+    *,
     shape: tuple[int, ...],
     weight_shape: tuple[int, ...],
     needs_gradient: bool,
     thread_count: int,
 ) -> _Launch:
     """``shape`` is the number of rows, followed by the sizes of the axes."""
-    (row_count, *axes), (term_count, c_in, c_out) = shape, weight_shape
+    row_count, *axes = shape
+    term_count, c_in, c_out = weight_shape
     task_count = count_tasks(
         row_count * term_count * (c_in + 16) * math.ceil(c_out / 16)
     )
     if graph_starts is None:
-        channels, has_steps = max(c_in, c_out), bool(patterns)
         tiling = _partition_rows(
             shape[1:],
             row_count,
-            channels,
-            task_count == 1,
-            min(task_count, thread_count),
-            has_steps,
+            channels=max(c_in, c_out),
+            is_one_task=task_count == 1,
+            thread_count=min(task_count, thread_count),
+            has_steps=bool(patterns),
         )
     else:
         starts = np.add.outer(np.arange(0, row_count, axes[0]), graph_starts)
@@ -291,9 +289,7 @@ def _build_launch(
     plan = _build_plan(
         polynomial, range(tiling.first_axis, len(axes)), c_in, c_out, needs_gradient
     )
-    strides = [
-        math.prod(axes[polynomial.get_axis(v) + 1 :]) for v in range(len(patterns))
-    ]
+    strides = [math.prod(axes[polynomial.dims[v] :]) for v in range(len(patterns))]
     tile_count = len(tiling.bounds) - 1
     task_count = min(task_count, tile_count)
     cuts = [i * tile_count // task_count for i in range(task_count + 1)]
@@ -374,12 +370,12 @@ def _build_plan(
 ) -> _Plan:
     count = len(polynomial.factors)
     # The targets are interleaved, so only steps along the last axis can run on them.
-    has_clenshaw = count > 0 and polynomial.get_axis(count - 1) in tile_axes[-1:]
+    has_clenshaw = count > 0 and polynomial.dims[-1] - 1 in tile_axes[-1:]
     schedule = build_schedule(polynomial, None if has_clenshaw else count)
     outer_steps = tuple(
         step
         for step in schedule.expand
-        if polynomial.get_axis(step.variable) not in tile_axes
+        if polynomial.dims[step.variable] - 1 not in tile_axes
     )
     phases = (
         schedule.expand[len(outer_steps) :],
@@ -430,7 +426,8 @@ def _concatenate_patterns(
     variables: Sequence[int],
 ) -> _kernels.Matrices:
     value_offsets = [0, *itertools.accumulate(p.col.numel() for p, _ in patterns)]
-    layout, ptr_offset, entry_offset = [], 0, 0
+    layout = []
+    ptr_offset = entry_offset = 0
     parts = [(np.empty(0, np.int32),) * 3]
     for variable in variables:
         is_transposed, v = divmod(variable, len(patterns))
@@ -446,7 +443,7 @@ def _concatenate_patterns(
 def project_channels(
     terms: BasisTerms, weight: Tensor, bias: Tensor | None, out: BasisTerms
 ) -> None:
-    grid = np.ascontiguousarray(weight.numpy(force=True))
+    grid = np.ascontiguousarray(to_array(weight))
     sources, targets = (_kernels.Terms(*map(to_flat_array, z)) for z in (terms, out))
     addend = targets.first[:0] if bias is None else to_flat_array(bias)
     ranges = _split_rows(sources.first.size // grid.shape[2], grid.size)

@@ -46,11 +46,11 @@ class ExpansionFilter:
         weight: Tensor,
     ) -> None:
         outer_count = choose_outer_count(polynomial, weight.size(1), weight.size(2))
-        self.backend, self.schedule = backend, build_schedule(polynomial, outer_count)
+        self.backend = backend
+        self.schedule = build_schedule(polynomial, outer_count)
         self.transposed_schedule = build_transposed_schedule(polynomial, outer_count)
         self.variables = [
-            _Variable(matrix, 1 + polynomial.get_axis(v))
-            for v, matrix in enumerate(matrices)
+            _Variable(*pair) for pair in zip(matrices, polynomial.dims, strict=True)
         ]
         self.is_learnable = [matrix.value.requires_grad for matrix in matrices]
         self.learns_outer = any(self.is_learnable[:outer_count])
@@ -81,7 +81,8 @@ class ExpansionFilter:
         needs_input_grad: bool,
         needs_weight_grad: bool,
     ) -> Gradients:
-        backend, schedule = self.backend, self.transposed_schedule
+        backend = self.backend
+        schedule = self.transposed_schedule
         transposed = [
             _Variable(matrix.t(), dim) for matrix, dim in self.variables[::-1]
         ]
@@ -168,14 +169,14 @@ class ExpansionFilter:
         )
         for step in steps:
             matrix, dim = self.variables[step.variable]
-            left, right = lefts[dim][step.target], rights[dim][step.source]
+            left = lefts[dim][step.target]
+            right = rights[dim][step.source]
             gradient = run_sddmm(self.backend, matrix, left, right)
             total = value_grads[step.variable]
-            value_grads[step.variable] = (
-                gradient.mul_(step.scale)
-                if total is None
-                else total.add_(gradient, alpha=step.scale)
-            )
+            if total is None:
+                value_grads[step.variable] = gradient.mul_(step.scale)
+            else:
+                total.add_(gradient, alpha=step.scale)
 
     def _list_grid_indices(self) -> list[int]:
         """Return the index of each term in the row-major grid of sources × targets."""
@@ -194,8 +195,8 @@ class ExpansionFilter:
         return _select(weight, order).unflatten(0, shape)
 
     def _from_grid(self, gram: Tensor, weight: Tensor) -> Tensor:
-        source_count, in_channels = len(self.schedule.expand) + 1, weight.size(1)
-        grid = gram.reshape(source_count, in_channels, -1, weight.size(2))
+        source_count = len(self.schedule.expand) + 1
+        grid = gram.reshape(source_count, weight.size(1), -1, weight.size(2))
         blocks = grid.transpose(1, 2).flatten(0, 1)
         return _select(blocks, self._list_grid_indices()).to(weight.dtype)
 

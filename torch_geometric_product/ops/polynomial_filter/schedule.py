@@ -12,7 +12,7 @@ Two factors of degree K therefore take 2K matrix products instead of (K + 1)² �
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,36 +29,39 @@ class Polynomial(NamedTuple):
         powers: The tuple t of each term, with one entry for each variable v.
         factors: The factor of each variable, in ascending order.
         is_chebyshev: Whether each variable's Pₖ is Chebyshev's Tₖ, or the monomial.
-        has_single_axis: Whether all variables act on one node axis, the first variable
-            first. Otherwise factor i acts on axis i, and the factors commute.
+        dims: The dimension of the signal that each variable acts on.
+        is_ordered: Whether the first variable must act first. Otherwise all commute.
     """
 
     powers: tuple[Power, ...]
     factors: tuple[int, ...] = ()
     is_chebyshev: tuple[bool, ...] = ()
-    has_single_axis: bool = False
-
-    def get_axis(self, variable: int) -> int:
-        return 0 if self.has_single_axis else self.factors[variable]
+    dims: tuple[int, ...] = ()
+    is_ordered: bool = False
 
     def count_outer_variables(self) -> int:
-        return self.factors.index(self.factors[-1]) if self.factors else 0
+        if not self.factors:
+            return 0
+        return self.factors.index(self.factors[-1])
 
     def select_variables(self, variables: Sequence[int]) -> Polynomial:
         """Return the same terms, with only their powers of these variables."""
-        factors, is_chebyshev, *powers = (
-            tuple(values[v] for v in variables)
-            for values in (self.factors, self.is_chebyshev, *self.powers)
+
+        def select(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple([values[v] for v in variables])
+
+        return self._replace(
+            powers=tuple([select(power) for power in self.powers]),
+            factors=select(self.factors),
+            is_chebyshev=select(self.is_chebyshev),
+            dims=select(self.dims),
         )
-        return Polynomial(tuple(powers), factors, is_chebyshev, self.has_single_axis)  # type: ignore[arg-type]
 
     def reverse(self) -> Polynomial:
         """Return the same terms, with the variables in reverse order."""
-        powers = tuple(power[::-1] for power in self.powers)
-        factors = tuple(self.factors[-1] - factor for factor in self.factors[::-1])
-        return Polynomial(
-            powers, factors, self.is_chebyshev[::-1], self.has_single_axis
-        )
+        reversed_form = self.select_variables(range(len(self.factors))[::-1])
+        factors = tuple(self.factors[-1] - factor for factor in reversed_form.factors)
+        return reversed_form._replace(factors=factors)
 
 
 class Step(NamedTuple):
@@ -192,7 +195,8 @@ def _compute_schedule(
     count = len(is_chebyshev)
     inner_steps = _list_steps(targets, is_chebyshev[outer_count:][::-1])
     subtrahends = {step.source: step.target for step in inner_steps if step.sub >= 0}
-    written, clenshaw = {target for _, target in terms}, []
+    written = {target for _, target in terms}
+    clenshaw = []
     for step in reversed(inner_steps):
         clenshaw.append(
             Step(
@@ -240,8 +244,10 @@ def _list_steps(
     steps = []
     for power, signal in list(signals.items())[1:]:
         v, previous = _get_predecessor(power)
-        scale, sub = 1, -1
+        scale = 1
+        sub = -1
         if is_chebyshev[v] and power[v] > 1:
-            scale, sub = 2, signals[_get_predecessor(previous)[1]]
+            scale = 2
+            sub = signals[_get_predecessor(previous)[1]]
         steps.append(Step(v, signals[previous], signal, scale, False, sub))
     return tuple(steps)

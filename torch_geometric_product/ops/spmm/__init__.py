@@ -5,14 +5,12 @@ kind and sampled dense products (SDDMM), and so are those of an SDDMM.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_geometric_product._compat import is_func_transform_active, is_tracing
-from torch_geometric_product._validation import MAX_MATRIX_ENTRIES
 from torch_geometric_product.ops.backend import Backend, get_backend
 from torch_geometric_product.ops.library import (
     register_operator,
@@ -20,79 +18,13 @@ from torch_geometric_product.ops.library import (
     vmap_by_reshape,
 )
 from torch_geometric_product.ops.matrix import (
-    BandedMatrix,
-    COOMatrix,
     CSRMatrix,
     CSRPattern,
-    DenseMatrix,
     Matrix,
     get_accumulator_dtype,
+    plan_matrix,
 )
 from torch_geometric_product.ops.spmm import _torch
-
-_CSR_DEVICES = ("cpu", "cuda")
-
-
-def plan_matrix(
-    row: Tensor,
-    col: Tensor,
-    size: int,
-    offsets: tuple[int, ...] | None = None,
-    allow_dense: bool = False,
-) -> Callable[[Tensor], Matrix]:
-    """Choose a format for the entries ``(row, col)``, without reading their values.
-
-    Args:
-        row: The row of each entry.
-        col: The column of each entry.
-        size: The number of rows.
-        offsets: The sorted distinct values of ``col - row``, if there are only a few.
-        allow_dense: Whether a NaN in one node may reach nodes that are not adjacent.
-
-    Returns:
-        A differentiable function from the entries' values to the matrix.
-    """
-    if max(size, row.size(0)) > MAX_MATRIX_ENTRIES:
-        raise ValueError(
-            f"a factor has {size:,} nodes and {row.size(0):,} edges, above the limit "
-            f"of {MAX_MATRIX_ENTRIES:,}; use a smaller batch, or a ProductGraph"
-        )
-    backend = get_backend(row)
-    is_portable = backend.name == "torch"
-    # A directed path stays banded, so that not even a NaN travels backward in time.
-    is_one_sided = offsets and (max(offsets) <= 0 or min(offsets) >= 0)
-    if allow_dense and not is_one_sided and _is_dense_faster(backend, row, size):
-        index, shape = row * size + col, (size, size)
-        return lambda value: DenseMatrix(_scatter(value, index, shape))
-    if is_portable and offsets:
-        diagonal = sum(
-            (col - row > offset for offset in offsets), torch.zeros_like(row)
-        )
-        index, shape = diagonal * size + row.minimum(col), (len(offsets), size)
-        return lambda value: BandedMatrix(_scatter(value, index, shape), offsets)
-    # torch's CSR tensors exist on few devices, and hold at most size² entries.
-    if is_portable and (
-        is_tracing() or row.device.type not in _CSR_DEVICES or len(row) > size**2
-    ):
-        return lambda value: COOMatrix(value, row, col)
-    build_csr = _build_csr if is_tracing() or is_func_transform_active() else None
-    patterns = [
-        CSRPattern(*(build_csr or backend.build_csr)(*index, size))
-        for index in ((row, col), (col, row))
-    ]
-    return lambda value: CSRMatrix(value, *patterns)
-
-
-def _is_dense_faster(backend: Backend, row: Tensor, size: int) -> bool:
-    """Compare the costs of one output: ``size`` dense or ``degree`` sparse products."""
-    degree = row.size(0) / size
-    if backend.name != "torch":
-        return 64 <= size <= 4 * degree
-    return size <= (16 + 4 * degree if row.is_cpu else 192 + 16 * degree)
-
-
-def _scatter(value: Tensor, index: Tensor, shape: tuple[int, int]) -> Tensor:
-    return value.new_zeros(math.prod(shape)).scatter_add(0, index, value).view(shape)
 
 
 def spmm(matrix: Matrix, x: Tensor, dim: int) -> Tensor:
@@ -109,8 +41,9 @@ def spmm(matrix: Matrix, x: Tensor, dim: int) -> Tensor:
         matrix = matrix.to_coo()
     if not isinstance(matrix, CSRMatrix):
         return _torch.matmul(matrix, signal).reshape(x.shape)
-    function = _TransformedSpmm if is_func_transform_active() else _Spmm
-    return function.apply(signal, *matrix.flatten()).view(x.shape)
+    if is_func_transform_active():
+        return _TransformedSpmm.apply(signal, *matrix.flatten()).view(x.shape)
+    return _Spmm.apply(signal, *matrix.flatten()).view(x.shape)
 
 
 def sddmm(row: Tensor, col: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -118,7 +51,9 @@ def sddmm(row: Tensor, col: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if left.shape != right.shape:  # kernels trust their indices
         raise ValueError(f"left is {left.shape}, but right is {right.shape}")
     # A traced SDDMM has no derivative, as it otherwise occurs only in backward passes.
-    matrix = None if is_tracing() else plan_matrix(row, col, left.size(0))(left[:0])
+    matrix = None
+    if not is_tracing():
+        matrix = plan_matrix(row, col, left.size(0))(left[:0])
     if not isinstance(matrix, CSRMatrix):
         return (left[row] * right[col]).sum(1)
     return _apply_sddmm(matrix, left[None], right[None]).to(left.dtype)
@@ -148,21 +83,12 @@ def run_sddmm(backend: Backend, matrix: Matrix, left: Tensor, right: Tensor) -> 
     return _torch.compute_value_gradient(matrix, left, right)
 
 
-def _allocate_pattern(row: Tensor, _: Tensor, size: int) -> tuple[Tensor, ...]:
-    sizes = size + 1, row.size(0), row.size(0)
-    return tuple(row.new_empty(length, dtype=torch.int32) for length in sizes)
-
-
-@register_operator(_allocate_pattern)
-def _build_csr(row: Tensor, col: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    return tuple(get_backend(row).build_csr(row, col, size))  # type: ignore[return-value]
-
-
 @register_operator(lambda x, *_: x.new_empty(x.shape), vmap_by_reshape)
 def _spmm(
     x: Tensor, value: Tensor, ptr: Tensor, col: Tensor, value_index: Tensor
 ) -> Tensor:
-    backend, pattern = get_backend(x), CSRPattern(ptr, col, value_index)
+    backend = get_backend(x)
+    pattern = CSRPattern(ptr, col, value_index)
     signal = x.detach().to(value.dtype if x.is_cpu else x.dtype).contiguous()
     out = backend.new_empty(signal, signal.shape)
     run_spmm(backend, CSRMatrix(value.detach(), pattern, pattern), signal, out)

@@ -8,6 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
@@ -44,12 +45,7 @@ def to_csr_arrays(pattern: CSRPattern, value: ndarray) -> CSRArrays:
 
 def to_flat_array(tensor: Tensor) -> ndarray:
     """Return a flat view of a contiguous tensor, and a copy of any other."""
-    array = tensor.detach().numpy() if tensor.requires_grad else tensor.numpy()
-    return (
-        array.ravel()
-        if array.flags.c_contiguous
-        else to_flat_array(tensor.contiguous())
-    )
+    return to_array(tensor.contiguous()).ravel()
 
 
 def new_empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -71,7 +67,7 @@ def _sort_by_row(
     """Run a stable counting sort. ``ptr`` has ``n + 2`` zeros; the last is scratch."""
     for k in range(row.size):
         if not (0 <= row[k] < ptr.size - 2 and 0 <= col[k] < ptr.size - 2):
-            raise IndexError("edge_index was changed in place, and is out of range")
+            raise IndexError("an edge is out of range")
         ptr[row[k] + 2] += 1
     for i in range(2, ptr.size):
         ptr[i] += ptr[i - 1]

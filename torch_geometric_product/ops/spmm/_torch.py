@@ -27,21 +27,32 @@ def matmul(matrix: _PlainMatrix, x: Tensor) -> Tensor:
         value = matrix.value.to(x.dtype)
         if value.dim() == 2:
             return torch.einsum("ij,ojw->oiw", value, x)
-        by_sample = x.unflatten(0, (value.size(0), -1))
-        return torch.einsum("bij,bojw->boiw", value, by_sample).flatten(0, 1)
+        if value.dim() == 3:
+            value = value.unsqueeze(1)
+        by_step = x.unflatten(0, (value.size(0), -1, value.size(1)))
+        return torch.einsum("btij,botjw->botiw", value, by_step).flatten(0, 2)
     if isinstance(matrix, LowRankMatrix):
-        return torch.bmm(*_project_low_rank(matrix, x))
+        y = torch.bmm(*_project_low_rank(matrix, x))
+        if matrix.has_diagonal:
+            return y
+        diagonal = (matrix.value[0] * matrix.value[1]).sum(1, keepdim=True)
+        return y - diagonal.to(y.dtype) * x.to(y.dtype)
     if isinstance(matrix, BandedMatrix):
         parts = [
-            torch.nn.functional.pad(
-                value * x[:, cols], (0, 0, rows.start, x.size(1) - rows.stop)
-            )
-            for value, rows, cols in _list_diagonals(matrix)
+            _multiply_diagonal(matrix.value[d, :, None], offset, x)
+            for d, offset in enumerate(matrix.offsets)
         ]
         return sum(parts[1:], parts[0]).to(x.dtype)
     messages = matrix.value[:, None] * x.index_select(1, matrix.col)
     index = matrix.row[None, :, None].expand_as(messages)
     return messages.new_zeros(x.shape).scatter_add(1, index, messages).to(x.dtype)
+
+
+def _multiply_diagonal(value: Tensor, offset: int, x: Tensor) -> Tensor:
+    """Pad before slicing, so that a trace holds for lengths below the offset too."""
+    if offset >= 0:
+        return value * torch.nn.functional.pad(x, (0, 0, 0, offset))[:, offset:]
+    return torch.nn.functional.pad(value * x, (0, 0, -offset, 0))[:, :offset]
 
 
 def spmm(

@@ -1,136 +1,52 @@
-"""Runs a layer on the local shard of a ``DTensor``.
-
-The channel projection, and products along axes that a process holds whole, are local.
-For a sharded axis, the signal is redistributed to another dimension and back, as in a
-distributed FFT.
-"""
+"""The domain of the local shard of a ``DTensor``. Import it only for one."""
 
 import functools
 import math
+import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.nn import Module, ModuleList
+from torch.distributed.tensor import DTensor, Shard
 
-from torch_geometric_product._compat import get_tensor_dicts
-from torch_geometric_product._graph_io import is_learnable
-from torch_geometric_product.nn._base import is_graph_norm, is_lazy
-from torch_geometric_product.product import Factor
-from torch_geometric_product.product.near import SubsetOrder
-from torch_geometric_product.product.node_order import NodeOrder
+from torch_geometric_product import ops
+from torch_geometric_product._compat import to_array
+from torch_geometric_product.product._dtensor import (
+    Split,
+    check_same_checksum,
+    distribute_like,
+)
+from torch_geometric_product.product.adjacency import Adjacency, SparseAdjacency
+from torch_geometric_product.product.domains.base import (
+    Domain,
+    FiberFunction,
+    SignalOrder,
+)
+from torch_geometric_product.product.domains.isotropic import build_kronecker_shift
+from torch_geometric_product.product.normalization import Normalization
+from torch_geometric_product.product.sharding import Sharding
 
-_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
-
-
-class Split(NamedTuple):
-    """The processes of a 1D ``mesh`` share ``size`` entries of dimension ``dim``."""
-
-    mesh: DeviceMesh
-    dim: int
-    size: int
-
-    def get_range(self) -> tuple[int, int]:
-        """Return the start and the length of the local entries, as ``Shard`` does."""
-        step = math.ceil(self.size / self.mesh.size())
-        start = min(step * self.mesh.get_local_rank(), self.size)
-        return start, min(step, self.size - start)
-
-
-class Sharding(NamedTuple):
-    """The splits of a canonical signal ``[batch, n₁, …, nₚ, C]``, outermost first."""
-
-    splits: tuple[Split, ...] = ()
-
-    def is_split(self, dim: int) -> bool:
-        return any(split.dim == dim for split in self.splits)
-
-    def get_slice(self, dim: int) -> slice:
-        """Return the local entries of an axis, among all of its entries."""
-        start, stop = 0, None
-        for split in self.splits:
-            if split.dim == dim:
-                offset, length = split.get_range()
-                start, stop = start + offset, start + offset + length
-        return slice(start, stop)
-
-    def map_fibers(
-        self, function: Callable[[Tensor, Sharding], Tensor], x: Tensor, dim: int
-    ) -> Tensor:
-        """Apply ``function`` to a shard that is whole along ``dim``, and its sharding.
-
-        The function may change only the number of channels. The result is sharded as
-        the local signal ``x`` is.
-        """
-        if not self.is_split(dim):
-            return function(x, self)
-        *_, split = (split for split in self.splits if split.dim == dim)
-        # All processes must choose the same dimension, so they compare global sizes.
-        sizes = dict(enumerate(x.shape[:-1]))
-        sizes |= {s.dim: s.size for s in reversed(self.splits)}
-        other = max((d for d in sizes if d != dim), key=sizes.__getitem__)
-        moved = Split(split.mesh, other, x.size(other))
-        inner = Sharding((*(s for s in self.splits if s is not split), moved))
-        y = inner.map_fibers(function, _MoveSplit.apply(x, split, moved), dim)
-        return _MoveSplit.apply(y, moved, split)
-
-
-class _MoveSplit(torch.autograd.Function):
-    """Takes a local shard, the split that it has, and the one to replace it with."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, source: Split, target: Split) -> Tensor:
-        ctx.splits = source, target
-
-        def redistribute(part: Tensor) -> Tensor:
-            shape = list(part.shape)
-            shape[source.dim] = source.size
-            whole = _build_dtensor(part, source.mesh, (Shard(source.dim),), shape)
-            return whole.redistribute(placements=[Shard(target.dim)]).to_local()
-
-        if not x.is_cpu:
-            return redistribute(x).contiguous()
-        # On a CPU, DTensor gathers the whole tensor in each process, so it gets slices.
-        shape, count = list(x.shape), 2 * source.mesh.size()
-        shape[source.dim], shape[target.dim] = source.size, target.get_range()[1]
-        y = x.new_empty(shape)
-        for part, out in zip(x.chunk(count, -1), y.chunk(count, -1), strict=True):
-            out.copy_(redistribute(part))
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        source, target = ctx.splits
-        return _MoveSplit.apply(grad, target, source), None, None
-
-
-def _build_dtensor(
-    local: Tensor, mesh: DeviceMesh, placements: tuple[Placement, ...], shape: list[int]
-) -> DTensor:
-    meta = torch.empty(shape, device="meta")
-    return DTensor.from_local(
-        local.contiguous(), mesh, placements, shape=meta.shape, stride=meta.stride()
-    )
+_checked_bases: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class ShardedOrder(NamedTuple):
-    """Like ``NodeOrder``, for a ``DTensor``. The canonical form is a local shard."""
+    """The ``SignalOrder`` of a ``DTensor``, whose canonical form is a local shard."""
 
-    order: NodeOrder | SubsetOrder
+    order: SignalOrder
     sharding: Sharding
+    node_dim_count: int
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.order.shape
+    def count_node_dims(self, x: Tensor) -> int:
+        return self.node_dim_count
 
     def to_canonical(self, x: Any) -> Tensor:
         local = x.to_local()
         if not self.sharding.splits:
             return self.order.to_canonical(local)
-        start = -1 - len(self.shape)
+        start = -1 - self.node_dim_count
         return local.reshape(math.prod(local.shape[:start]), *local.shape[start:])
 
     def from_canonical(self, y: Tensor, like: Any) -> Tensor:
@@ -141,44 +57,41 @@ class ShardedOrder(NamedTuple):
             y = self.order.from_canonical(y, local)
         return distribute_like(y, like)
 
-
-def distribute_like(y: Tensor, like: DTensor) -> DTensor:
-    """Return the ``DTensor`` of local shards that differ from like's in channels."""
-    shape = [*like.shape[:-1], y.size(-1)]
-    return _build_dtensor(y, like.device_mesh, like.placements, shape)
+    def map_local(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+        """Apply a function that changes only the channels to the local shard."""
+        return distribute_like(function(x.to_local()), x)
 
 
 def read_sharded_order(
-    x: DTensor, order: NodeOrder | SubsetOrder, whole_graph_feature: str | None = None
+    x: Any, order: Any, whole_graph_feature: str | None
 ) -> ShardedOrder:
     """Validate the placements of ``x``.
 
-    ``whole_graph_feature`` names a feature of the call that cannot split a graph.
+    ``whole_graph_feature`` names a feature of the call that cannot split a graph. If
+    there is none, ``order`` is a ``NodeOrder``.
     """
-    is_flat, mesh = order.is_flat(x), x.device_mesh
-    shape = order.grid_shape if isinstance(order, SubsetOrder) else order.shape
-    is_grid = tuple(x.shape[-1 - len(shape) : -1]) == shape and (
-        not is_flat or order.position is None
-    )
-    first_axis = x.dim() - 1 - (len(shape) if is_grid else 1)
+    node_dim_count = order.count_node_dims(x)
+    first_axis = x.dim() - 1 - node_dim_count
     splits: list[Split] = []
     sizes = list(x.shape)
     for mesh_dim, placement in enumerate(x.placements):
         if type(placement) is not Shard or placement.dim % x.dim() < first_axis:
             continue
-        dim = placement.dim % x.dim()
         if whole_graph_feature:
             raise ValueError(
                 f"x is sharded along its nodes, but {whole_graph_feature} needs whole "
                 "graphs; shard x along a batch dimension"
             )
-        if not is_grid:
+        is_permuted = order.position is not None and order.is_flat(x)
+        if node_dim_count < len(order.shape) or is_permuted:
             raise ValueError(
                 f"x is flat and sharded along its nodes; pass it as [..., "
-                f"{', '.join(map(str, shape))}, channels], sharded along one axis"
+                f"{', '.join(map(str, order.shape))}, channels], sharded along one axis"
             )
-        group = DeviceMesh.from_group(mesh.get_group(mesh_dim), mesh.device_type)
-        splits.append(Split(group, 1 + dim - first_axis, sizes[dim]))
+        dim = placement.dim % x.dim()
+        group = x.device_mesh.get_group(mesh_dim)
+        mesh = DeviceMesh.from_group(group, x.device_mesh.device_type)
+        splits.append(Split(mesh, 1 + dim - first_axis, sizes[dim]))
         sizes[dim] = splits[-1].get_range()[1]
     local_shape = list(x.to_local().shape)
     if local_shape[first_axis:] != sizes[first_axis:]:
@@ -187,87 +100,94 @@ def read_sharded_order(
             f"{sizes[first_axis:]}, but it is {local_shape}; split x as torch.chunk "
             "does"
         )
-    return ShardedOrder(order, Sharding(tuple(splits)))
+    return ShardedOrder(order, Sharding(tuple(splits)), node_dim_count)
 
 
-def accept_dtensor[F: Callable[..., Tensor]](forward: F) -> F:
-    """Give a layer's ``forward`` local copies of its parameters if x is a ``DTensor``.
+class ShardedDomain(Domain):
+    """Wraps a domain, and makes an axis whole wherever something acts along it.
 
-    This covers the graph's parameters and the other arguments too. The gradient of each
-    copy is summed over the processes.
+    Args:
+        domain: The domain of the whole signal.
+        x: The signal.
+        has_off_axis: Whether the layer uses the off-axis edges.
     """
 
-    @functools.wraps(forward)
-    def wrapper(layer: Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if type(x) is DTensor:
-            return _run_with_local_copies(forward, layer, x, args, kwargs)
-        return forward(layer, x, *args, **kwargs)
+    def __init__(self, domain: Domain, x: DTensor, has_off_axis: bool) -> None:
+        whole_graph_feature = domain.whole_graph_feature
+        if has_off_axis:
+            whole_graph_feature = "a layer with off-axis edges"
+        self.domain = domain
+        self.num_factors = domain.num_factors
+        self.names = domain.names
+        self.order = order = read_sharded_order(x, domain.order, whole_graph_feature)
+        self.sharding = order.sharding
+        for axis in range(domain.num_factors):
+            _check_adjacency(domain.get_adjacency(axis), x, axis)
 
-    return wrapper  # type: ignore[return-value]
+    def get_adjacency(self, axis: int) -> Adjacency:
+        return self.domain.get_adjacency(axis)
+
+    def to_shift(self, matrix: ops.Matrix, axis: int) -> ops.Shift:
+        return self._make_local(self.domain.to_shift(matrix, axis))
+
+    def get_shift(
+        self, axis: int, normalization: Normalization, x: Tensor, *, dilation: int = 1
+    ) -> ops.Shift:
+        shift = self.domain.get_shift(axis, normalization, x, dilation=dilation)
+        return self._make_local(shift)
+
+    def get_isotropic_shift(
+        self, normalization: Normalization, x: Tensor, *, dilation: int = 1
+    ) -> ops.Shift:
+        if not self.sharding.splits:
+            return self.domain.get_isotropic_shift(normalization, x, dilation=dilation)
+        slices = [self.sharding.get_slice(1 + i) for i in range(self.num_factors)]
+        shift = build_kronecker_shift(self, normalization, x, local_nodes=slices)
+        return shift.repeat(dilation)
+
+    def map_fibers(self, function: FiberFunction, x: Tensor, axis: int) -> Tensor:
+        return self.sharding.map_fibers(
+            lambda z, _: self.domain.map_fibers(function, z, axis), x, 1 + axis
+        )
+
+    def _make_local(self, shift: ops.Shift) -> ops.Shift:
+        if not self.sharding.is_split(shift.dim):
+            return shift
+        multiply = functools.partial(
+            self.sharding.map_fibers, lambda z, _: shift.multiply(z), dim=shift.dim
+        )
+        return shift._replace(operator=multiply)
 
 
-@torch.compiler.disable
-def _run_with_local_copies(
-    forward: Callable[..., Tensor],
-    layer: Module,
-    x: DTensor,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Tensor:
-    _validate_call(layer, x)
-    values = layer, *args, *kwargs.values()
-    modules = list(ModuleList(v for v in values if isinstance(v, Module)).modules())
-    states = [state for module in modules for state in get_tensor_dicts(module)]
-    # A factor's weights may be computed from parameters.
-    states += [vars(module) for module in modules if isinstance(module, Factor)]
-    states += [positional := dict(enumerate(args)), kwargs]
-    originals = [
-        {k: v for k, v in state.items() if is_learnable(v)} for state in states
-    ]
-    try:
-        for state, tensors in zip(states, originals, strict=True):
-            state.update({key: _copy_local(v, x) for key, v in tensors.items()})
-        return forward(layer, x, *positional.values(), **kwargs)
-    finally:
-        for state, tensors in zip(states, originals, strict=True):
-            state.update(tensors)
+def check_same_basis(basis: Any, x: Any) -> None:
+    """Check once that all processes hold the same spectral basis."""
+    key = x.device_mesh, basis.checksum
+    if _checked_bases.get(basis) != key:
+        check_same_checksum(basis.checksum, x, "basis")
+        _checked_bases[basis] = key
 
 
-def _copy_local(tensor: Tensor, x: DTensor) -> Tensor:
-    """A plain tensor takes the first process's values, as in ``distribute_module``."""
-    mesh, replicas = x.device_mesh, [Replicate()] * x.device_mesh.ndim
-    if tensor.layout != torch.strided:
+def _check_adjacency(adjacency: Adjacency, x: DTensor, axis: int) -> None:
+    """Check, once for a constant factor, that all processes hold the same one."""
+    if adjacency.batch_shape:
         raise ValueError(
-            "x is a DTensor, but a learnable tensor is sparse; create the Factor from "
-            "edge_index and a dense edge_weight"
+            "x is a DTensor, but a factor has a matrix for each sample; call the layer "
+            "on x.to_local(), with the matrices of the local samples"
         )
-    if not isinstance(tensor, DTensor):
-        tensor = DTensor.from_local(tensor.clone(), mesh, replicas, run_check=True)
-    gradients = [p if p.is_replicate() else Partial() for p in x.placements]
-    return tensor.redistribute(mesh, replicas).to_local(grad_placements=gradients)
+    cache = adjacency.cache
+    tensors = [torch.tensor([adjacency.num_nodes]), adjacency.weight]
+    if isinstance(adjacency, SparseAdjacency):
+        cache = adjacency.pattern.cache  # it persists even if the weights are learnable
+        tensors += [adjacency.pattern.index, adjacency.attr]
+    elif not cache.is_persistent:  # a learnable matrix is broadcast
+        return
 
+    def compare_checksums() -> None:
+        checksum = 0
+        for tensor in tensors:
+            if tensor is not None and tensor.numel():
+                data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+                checksum = zlib.crc32(to_array(data).data, checksum)
+        check_same_checksum(checksum, x, f"the graph along axis {axis}")
 
-def _validate_call(layer: Module, x: DTensor) -> None:
-    for placement in x.placements:
-        if not placement.is_replicate() and (
-            type(placement) is not Shard or placement.dim in (-1, x.dim() - 1)
-        ):
-            raise ValueError(
-                f"x has the placement {placement!r}, but must be replicated or sharded "
-                "along a batch dimension or a factor's axis; call x.redistribute"
-            )
-    if any(map(is_lazy, layer.parameters())):
-        raise ValueError(
-            "x is a DTensor, but the layer has lazy parameters; pass in_channels"
-        )
-    act = getattr(layer, "act", None)
-    act_modules = set(act.modules()) if isinstance(act, Module) else set()
-    for module in layer.modules():
-        uses_batch_statistics = isinstance(module, _BATCH_NORMS) and (
-            module.training or not module.track_running_stats
-        )
-        if uses_batch_statistics or (module in act_modules and is_graph_norm(module)):
-            raise ValueError(
-                f"x is a DTensor, but the layer has a {type(module).__name__}, which "
-                "would see only one shard; use torch.nn.LayerNorm or SyncBatchNorm"
-            )
+    cache.get_or_compute(("checked", x.device_mesh), compare_checksums)
