@@ -102,11 +102,11 @@ def _read_square_matrix(matrix: object) -> tuple[NumpyMatrix, torch.dtype]:
     _validate_row_count(n)
     if weight is None:
         weight = torch.ones(edge_index.size(1))
-    entries = to_float_array(weight).astype(float), to_array(edge_index.cpu())
-    result = sparse.csr_array(entries, shape=(n, n))
-    if prefers_dense(n, count_entries(result)):
-        result = result.toarray()
-    return result, weight.dtype
+    values = to_float_array(weight).astype(float)
+    row, col = to_array(edge_index.cpu())
+    if prefers_dense(n, count_entries(values)):
+        return np.bincount(row * n + col, values, n * n).reshape(n, n), weight.dtype
+    return sparse.csr_array((values, (row, col)), shape=(n, n)), weight.dtype
 
 
 def _read_array(array: object, n: int) -> tuple[NumpyMatrix, torch.dtype]:

@@ -12,7 +12,6 @@ import numpy as np
 from numpy import ndarray
 from tqdm import tqdm
 
-from torch_geometric_product import ops
 from torch_geometric_product._jit.parallel import WorkspacePool, run_tasks
 from torch_geometric_product.mmf._lazy import kernels
 from torch_geometric_product.mmf.config import MMFConfig, create_progress_bar
@@ -94,13 +93,7 @@ class ActiveBlock:
         self._fit_rotations(added._replace(tuples=tuples))
         eliminated = tuples[:, : self.config.drop].ravel()
         kept = np.delete(np.arange(len(self.nodes)), eliminated)
-        (stage,) = ops.Blocks.from_stacks(
-            len(self.nodes),
-            nodes=[tuples],
-            values=[added.rotations],
-            stage=np.zeros(len(tuples), np.int64),
-            dtype=float,
-        ).iterate_stage_matrices()
+        stage = _build_stage_matrix(tuples, added.rotations, len(self.nodes))
         kept_rows = stage[kept]
         half = kept_rows @ self.matrix
         if isinstance(half, ndarray):  # updating A² is far cheaper than squaring A
@@ -265,6 +258,17 @@ def _compute_unknown_scores(
             )
 
     run_tasks(run_task, math.ceil(len(unknown) / task_size))
+
+
+def _build_stage_matrix(
+    tuples: ndarray, rotations: ndarray, size: int
+) -> sparse.csr_array:
+    """Return the identity, with ``rotations`` on the disjoint ``tuples``."""
+    others = np.delete(np.arange(size), tuples)
+    k = tuples.shape[1]
+    index = [np.append(tuples.repeat(k, axis), others) for axis in (1, 0)]
+    values = np.append(rotations, np.ones(len(others)))
+    return sparse.csr_array((values, np.array(index, np.int32)), shape=(size, size))
 
 
 def _compute_gram(matrix: ndarray) -> ndarray:
