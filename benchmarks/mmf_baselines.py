@@ -32,9 +32,11 @@ def compute_greedy_mmf_error(matrix, core_size):
     Each step takes the pair of active coordinates, and the angle, for which the
     eliminated row has the least off-diagonal norm. Angles are tried a degree apart.
     """
-    active, square = matrix.copy(), 0.0
+    active = matrix.copy()
+    square = 0.0
     angles = np.radians(np.arange(180))
-    cosines, sines = np.cos(angles), np.sin(angles)
+    cosines = np.cos(angles)
+    sines = np.sin(angles)
     while len(active) > core_size:
         i, j, cos, sin = _find_cheapest_pair(active, active @ active, cosines, sines)
         _apply_givens(active, i, j, cos, sin)
@@ -52,12 +54,20 @@ def _apply_givens(a, i, j, cos, sin):
 @numba.njit(cache=True, fastmath=True)
 def _find_cheapest_pair(a, gram, cos, sin):
     """The off-diagonal norm² of the row v = cos eᵢ + sin eⱼ is vᵀA²v − (vᵀAv)²."""
-    best, lowest = (0, 1, 1.0, 0.0), 1e300
-    cc, cs, ss, cost = cos * cos, 2 * cos * sin, sin * sin, np.empty(len(cos))
+    best = (0, 1, 1.0, 0.0)
+    lowest = 1e300
+    cc = cos * cos
+    cs = 2 * cos * sin
+    ss = sin * sin
+    cost = np.empty(len(cos))
     for i in range(len(a)):
         for j in range(i):
-            p, q, r = a[i, i], a[i, j], a[j, j]
-            u, v, w = gram[i, i], gram[i, j], gram[j, j]
+            p = a[i, i]
+            q = a[i, j]
+            r = a[j, j]
+            u = gram[i, i]
+            v = gram[i, j]
+            w = gram[j, j]
             radius = abs(p + r) / 2 + np.hypot((p - r) / 2, q)  # of A's block
             if (u + w) / 2 - np.hypot((u - w) / 2, v) - radius**2 >= lowest:
                 continue  # no angle can do better
@@ -66,14 +76,16 @@ def _find_cheapest_pair(a, gram, cos, sin):
                 cost[t] = cc[t] * u + cs[t] * v + ss[t] * w - mean * mean
             t = cost.argmin()
             if cost[t] < lowest:
-                best, lowest = (i, j, cos[t], sin[t]), cost[t]
+                best = (i, j, cos[t], sin[t])
+                lowest = cost[t]
     return best
 
 
 @numba.njit(cache=True)
 def _run_jacobi(a, rotations):
     """Each row's largest entry is cached, so a rotation takes about linear time."""
-    peaks, columns = np.empty(len(a)), np.empty(len(a), np.int64)
+    peaks = np.empty(len(a))
+    columns = np.empty(len(a), np.int64)
     for row in range(len(a)):
         peaks[row], columns[row] = _find_largest_entry(a, row)
     for _ in range(rotations):
@@ -88,8 +100,10 @@ def _run_jacobi(a, rotations):
 
 @numba.njit(cache=True)
 def _find_largest_entry(a, row):
-    peak, peak_column = -1.0, 0
+    peak = -1.0
+    peak_column = 0
     for column in range(len(a)):
         if column != row and abs(a[row, column]) > peak:
-            peak, peak_column = abs(a[row, column]), column
+            peak = abs(a[row, column])
+            peak_column = column
     return peak, peak_column

@@ -24,7 +24,8 @@ def run_trial(seed, matrix, **options):
     start = time.process_time()
     mmf = fit_mmf(matrix, select="policy", seed=seed, progress=False, **options)
     seconds = time.process_time() - start
-    policies, other = (MMFPolicy(seed), mmf.policy), matrices.build_knn(60)
+    policies = (MMFPolicy(seed), mmf.policy)
+    other = matrices.build_knn(60)
     same_matrix = [sample_mean_error(p, seed, matrix, **options) for p in policies]
     other_matrix = [sample_mean_error(p, seed, other, k=options["k"]) for p in policies]
     results = *same_matrix, mmf.error, *other_matrix, seconds

@@ -30,7 +30,8 @@ STYLES = {
 
 def compute_errors(matrix, core_size):
     """In the order of STYLES. Jacobi gets as many multiplications as our rotations."""
-    dense, rng = matrices.to_dense(matrix), np.random.default_rng(0)
+    dense = matrices.to_dense(matrix)
+    rng = np.random.default_rng(0)
     row = [
         np.median([compute_nystrom_error(dense, core_size, rng) for _ in range(9)]),
         compute_greedy_mmf_error(dense, core_size) if len(dense) <= 512 else None,

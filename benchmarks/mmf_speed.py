@@ -109,7 +109,8 @@ def measure_first_call(_, script=FIRST_CALL):
 def _list_operator_calls(matrix):
     mmf = fit_mmf(matrix, progress=False)
     lu = compute_sparse_lu(matrix)
-    operator, exact = aslinearoperator(mmf), aslinearoperator(matrix)
+    operator = aslinearoperator(mmf)
+    exact = aslinearoperator(matrix)
     inverse = LinearOperator(mmf.shape, lambda x: mmf.solve(x).numpy(), dtype=float)
     x = np.random.default_rng(0).normal(size=(mmf.num_nodes, 16))
     b = x[:, 0].copy()
@@ -127,7 +128,8 @@ def _measure_eigh(matrix):
 
 
 def _measure_calls(mmf):
-    x, file = torch.randn(mmf.num_nodes, 16, dtype=torch.float64), io.BytesIO()
+    x = torch.randn(mmf.num_nodes, 16, dtype=torch.float64)
+    file = io.BytesIO()
     mmf.save(file)
     calls = {
         "analyze": lambda: mmf.analyze(x),
@@ -162,8 +164,7 @@ def main():
     args = parser.parse_args()
     for size in 30, 600:  # compiles
         mmf = fit_mmf(matrices.build_knn(size), progress=False)
-    for columns in 1, 2:
-        mmf.analyze(np.ones((size, columns)))
+    mmf.analyze(np.ones(size))
     for name, (table, header) in zip(names, TABLES.items(), strict=True):
         if name in args.only:
             print_table(header.split(", "), table(args.data))

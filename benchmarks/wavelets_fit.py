@@ -81,17 +81,23 @@ def measure_dataset(directory):
 
 
 def compute_first_eigenvectors(laplacian, count):
-    """Like AddWaveletPE, skip the null vector of every component."""
-    skipped = int(connected_components(laplacian)[0])
-    values, vectors = eigsh(laplacian, count + skipped, sigma=-1e-6)
-    return vectors[:, values.argsort()[skipped:]]
+    """Like both transforms, skip the first eigenvector."""
+    values, vectors = eigsh(laplacian, count + 1, sigma=-1e-6)
+    return vectors[:, values.argsort()[1:]]
+
+
+def select_largest_component(laplacian):
+    """The null vectors of several components are not unique, so they cannot overlap."""
+    label = connected_components(laplacian)[1]
+    nodes = np.flatnonzero(label == np.bincount(label).argmax())
+    return sparse.csr_array(laplacian)[nodes][:, nodes]
 
 
 def measure_encoding(directory):
     """The overlap is the mean squared cosine of the angles between two subspaces."""
     cases = {f"2D kNN, {n:,}": build_knn(n, dimension=2) for n in (*SIZES, 100_000)}
     for name in "Minnesota roads", "Cora":
-        cases[name] = graphs.LAPLACIANS[name](directory)
+        cases[name] = select_largest_component(graphs.LAPLACIANS[name](directory))
     for name, laplacian in cases.items():
         data = graphs.to_data(laplacian)
         ours = partial(AddWaveletPE(16, progress=False), data)
@@ -118,8 +124,10 @@ def measure_breadth(_):
 
 
 def list_calls(laplacian):
-    data, path = graphs.to_data(laplacian), graphs.from_networkx(nx.path_graph(12))
-    size, product = data.num_nodes, ProductGraph(Factor.path(12), data)
+    data = graphs.to_data(laplacian)
+    path = graphs.from_networkx(nx.path_graph(12))
+    size = data.num_nodes
+    product = ProductGraph(Factor.path(12), data)
     fit = partial(MMFWavelets(progress=False), data)
     fit_product = partial(WaveletBasis.from_product, product, progress=False)
     for name, call, factors in (
