@@ -106,7 +106,7 @@ def _compute_frequencies(projected: ProjectedLaplacian, size: int) -> ndarray:
     sign = np.ones(size)
     if size > _EXACT_SIZE:
         probe_count = _PROBE_COUNT
-        sign = np.random.default_rng(0).choice([-1.0, 1.0], size)
+        sign *= np.random.default_rng(0).choice([-1.0, 1.0], size)
     return projected.compute_diagonal(np.arange(size), sign, probe_count).clip(max=2)
 
 

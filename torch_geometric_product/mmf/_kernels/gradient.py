@@ -125,7 +125,7 @@ def _extend_support(workspace: GradientWorkspace, node: int, size: int) -> int:
 @fast_helper
 def _trace_dependencies(
     tuples: ndarray, nodes: ndarray, workspace: GradientWorkspace
-) -> tuple[int, int]:
+) -> tuple[np.int64, np.int64]:
     """List the rotations and coordinates that ``nodes`` need; return their counts."""
     depth = support_size = np.int64(0)
     for node in nodes:

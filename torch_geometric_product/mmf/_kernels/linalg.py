@@ -158,7 +158,7 @@ def _find_cheapest_vector(blocks: ndarray, size: int, vector: ndarray) -> None:
     for a in range(size):
         cost = minimize_cost(blocks, vector, size, a, blocks[0, a, a], np.int64(2))
         if cost < lowest:
-            best = a
+            best = np.int64(a)
             lowest = cost
     minimize_cost(blocks, vector, size, best, blocks[0, best, best], np.int64(6))
 

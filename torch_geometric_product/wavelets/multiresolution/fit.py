@@ -133,9 +133,10 @@ class _Fit:
     ) -> None:
         """Take a step for each learning rate, in float32."""
         core_index, core_values = _list_core_entries(self.diagonalize_cores())
-        matrix = self.matrix._replace(value=np.float32(self.matrix.value))
+        matrix = self.matrix._replace(value=self.matrix.value.astype(np.float32))
         givens = self.givens._replace(
-            cosine=np.float32(self.givens.cosine), sine=np.float32(self.givens.sine)
+            cosine=self.givens.cosine.astype(np.float32),
+            sine=self.givens.sine.astype(np.float32),
         )
         state = kernels.givens.LearningState(
             frequency=self.frequency.astype(np.float32),
@@ -169,7 +170,7 @@ class _Fit:
         amplitude = np.ones(len(mothers))
         if self.size > _EXACT_SIZE:
             probe_count = _FREQUENCY_PROBES
-            amplitude = rng.choice([-1.0, 1.0], len(mothers))
+            amplitude *= rng.choice([-1.0, 1.0], len(mothers))
             amplitude /= np.sqrt(self.frequency[mothers] + FREQUENCY_SHIFT)
         self.frequency[mothers] = self._project_laplacian().compute_diagonal(
             mothers, amplitude, probe_count
