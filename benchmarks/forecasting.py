@@ -24,7 +24,9 @@ from torch_geometric_product.nn import (
     ProductPool,
 )
 
-BATCH, STEPS, CHANNELS = 16, 12, 32
+BATCH = 16
+STEPS = 12
+CHANNELS = 32
 SENSOR_COUNTS = (8, 170, 1700)
 MODEL_SENSOR_COUNTS = (8, 860, 8600)
 
@@ -64,7 +66,8 @@ def build_node_filter(factor, read_matrices):
 
     def build_plain(multiply):
         def run(x):
-            terms, matrices = [x], read_matrices()
+            terms = [x]
+            matrices = read_matrices()
             for _ in range(2):
                 for matrix in matrices:
                     x = multiply(matrix, x)
@@ -99,8 +102,10 @@ def build_adaptive_filter(size, low_rank):
 def build_axis_module(road, module, run_module, channels_first=False):
     graph = build_graph(road)
     conv = ProductConv([AxisModule(module, channels_first), None])
-    order = (0, 2, 3, 1) if channels_first else (0, 2, 1, 3)
-    inverse = (0, 3, 1, 2) if channels_first else order
+    order = inverse = (0, 2, 1, 3)
+    if channels_first:
+        order = (0, 2, 3, 1)
+        inverse = (0, 3, 1, 2)
 
     def run_plain(x):
         y = run_module(module, x.permute(order).flatten(0, 1))
@@ -114,13 +119,17 @@ def build_pool(road, reduce, unpool=False):
     pool = ProductPool(build_graph(road), [2, cluster], reduce)
 
     def run_ours(x):
-        return pool.unpool(pool(x), causal=False) if unpool else pool(x)
+        if unpool:
+            return pool.unpool(pool(x), causal=False)
+        return pool(x)
 
     def run_plain(x):
         pairs = x.unflatten(1, (-1, 2))
         y = pairs.amax(2) if reduce == "max" else pairs.mean(2)
         y = scatter(y, cluster, 2, reduce=reduce)
-        return y[:, :, cluster].repeat_interleave(2, 1) if unpool else y
+        if unpool:
+            return y[:, :, cluster].repeat_interleave(2, 1)
+        return y
 
     return [], run_ours, run_plain
 
@@ -161,16 +170,21 @@ def run_attention(module, x):
 def generate_layer_steps(size):
     x = torch.randn(BATCH, STEPS, size, CHANNELS)
     for name, modules, ours, *plain in generate_layers(size):
-        grad, model = torch.randn_like(y := ours(x)), torch.nn.ModuleList(modules)
+        y = ours(x)
+        grad = torch.randn_like(y)
+        model = torch.nn.ModuleList(modules)
         for forward in plain:
             torch.testing.assert_close(forward(x), y, rtol=1e-3, atol=1e-4)
         yield name, *(build_step(f, x, model, grad) for f in (ours, *plain))
 
 
 def generate_constructors(size):
-    road, cluster = build_knn_factor(size, 4), torch.randperm(size) // 4
-    graph, matrices = build_graph(road), torch.rand(BATCH, size, size)
-    index, weight = road.edge_index, road.edge_weight
+    road = build_knn_factor(size, 4)
+    cluster = torch.randperm(size) // 4
+    graph = build_graph(road)
+    matrices = torch.rand(BATCH, size, size)
+    index = road.edge_index
+    weight = road.edge_weight
     yield "`Factor.path(None)`", lambda: Factor.path(None)
     yield (
         "`Factor` of a matrix for each sample",
@@ -205,7 +219,7 @@ def measure_training_step(sensor_count):
 
     def run_step():
         optimizer.zero_grad()
-        F.l1_loss(model(x, time), target).backward()
+        model.loss(model(x, time), target).backward()
         optimizer.step()
 
     seconds = measure_median_times({"step": run_step}, 1.5)["step"]

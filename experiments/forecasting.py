@@ -20,7 +20,9 @@ from experiments.forecasting_baselines import STEPS, STEPS_PER_DAY, STID, GraphW
 from torch_geometric_product import AdaptiveFactor
 from torch_geometric_product.models import ProductForecaster
 
-BATCH_SIZE, MAX_LR, WARMUP = 16, 4e-3, 0.05
+BATCH_SIZE = 16
+MAX_LR = 4e-3
+WARMUP = 0.05
 ABLATIONS = {
     "no road factor": {"graph": None},
     "no learned factor": {"learned_rank": 0},
@@ -110,7 +112,8 @@ class MuonAdamW(torch.optim.AdamW):
             group["lr"] = lr * group.get("lr_scale", 1)
         group = self.param_groups[0]
         for weight, momentum in zip(group["params"], group["momenta"], strict=True):
-            direction = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9)
+            momentum.lerp_(weight.grad, 0.1)
+            direction = weight.grad.lerp(momentum, 0.9)
             update = orthogonalize(direction.flatten(0, -2))
             weight.mul_(1 - lr * group["weight_decay"])
             weight.sub_(
@@ -160,15 +163,16 @@ def train_model(windows, road, checkpoint, epochs=1, seconds=None, **options):
     model = build_model(road, **options).to(windows.flow.device)
     optimizer = MuonAdamW(model)
 
-    def shuffle():
+    def shuffle_windows():
         order = torch.randperm(len(windows.training))
         return windows.training[order].split(BATCH_SIZE)
 
     def train_epoch(epoch):
-        start, batches = time.process_time(), shuffle()
+        start = time.process_time()
+        batches = shuffle_windows()
         schedule = (epoch + (np.arange(len(batches)) + 0.5) / len(batches)) / epochs
         if seconds is not None:
-            batches = (batch for _ in itertools.count() for batch in shuffle())
+            batches = (batch for _ in itertools.count() for batch in shuffle_windows())
             elapsed = (
                 (time.process_time() - start) / seconds for _ in itertools.count()
             )
@@ -182,7 +186,12 @@ def train_model(windows, road, checkpoint, epochs=1, seconds=None, **options):
         return windows.compute_metrics(model, windows.validation)["mae"]
 
     result = runner.fit_model(
-        model, optimizer, train_epoch, validate, epochs, checkpoint
+        model,
+        optimizer,
+        train=train_epoch,
+        validate=validate,
+        epochs=epochs,
+        checkpoint=checkpoint,
     )
     result["parameters"] = sum(p.numel() for p in model.parameters())
     return result | windows.compute_metrics(model, windows.test)
@@ -198,15 +207,20 @@ def main(argv=None):
     directory = args.output / "forecasting" / f"{checksum}-{args.device.type}"
     train = functools.partial(train_model, Windows(flow.to(args.device)), road)
 
-    def run(name, seed=0, **settings):
+    def run_seed(name, seed=0, **settings):
         return runner.run_cached(directory, name, seed, train, **settings)
 
     ours = {"model": "ProductForecaster", "epochs": args.epochs}
-    results = [run("ProductForecaster", seed, **ours) for seed in range(args.runs)]
-    results += [run(name, **ours, **options) for name, options in ABLATIONS.items()]
-    wavenet = run("Graph WaveNet", model="Graph WaveNet", seconds=results[0]["seconds"])
+    results = [run_seed("ProductForecaster", seed, **ours) for seed in range(args.runs)]
     results += [
-        run("STID", seed, model="STID", epochs=args.epochs) for seed in range(args.runs)
+        run_seed(name, **ours, **options) for name, options in ABLATIONS.items()
+    ]
+    wavenet = run_seed(
+        "Graph WaveNet", model="Graph WaveNet", seconds=results[0]["seconds"]
+    )
+    results += [
+        run_seed("STID", seed, model="STID", epochs=args.epochs)
+        for seed in range(args.runs)
     ]
     print(runner.format_table("test error", [*results, wavenet], COLUMNS))
     errors = ", ".join(f"{error:.2f}" for error in results[0]["errors"])

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn import Dropout, Embedding, Linear, ModuleList, ReLU, Sequential
 
-STEPS, STEPS_PER_DAY = 12, 288
+STEPS = 12
+STEPS_PER_DAY = 288
 
 
 class STID(torch.nn.Module):
@@ -16,10 +17,11 @@ class STID(torch.nn.Module):
     def __init__(self, node_count, channels=32):
         super().__init__()
         width = 4 * channels
-        self.embed, self.head = Linear(STEPS, channels), Linear(width, STEPS)
-        self.node, self.time_of_day, self.weekday = (
-            Embedding(size, channels) for size in (node_count, STEPS_PER_DAY, 7)
-        )
+        self.embed = Linear(STEPS, channels)
+        self.head = Linear(width, STEPS)
+        self.node = Embedding(node_count, channels)
+        self.time_of_day = Embedding(STEPS_PER_DAY, channels)
+        self.weekday = Embedding(7, channels)
         for embedding in (self.node, self.time_of_day, self.weekday):
             torch.nn.init.xavier_uniform_(embedding.weight)
         self.blocks = ModuleList(
@@ -52,7 +54,8 @@ class GraphWaveNet(torch.nn.Module):
         super().__init__()
         transitions = torch.stack([adjacency, adjacency.t()])
         self.register_buffer("transitions", F.normalize(transitions, p=1, dim=-1))
-        self.source, self.target = (Embedding(len(adjacency), 10) for _ in range(2))
+        self.source = Embedding(len(adjacency), 10)
+        self.target = Embedding(len(adjacency), 10)
         self.embed = Linear(2, channels)
         depth = len(self.DILATIONS)
         # Only the skip connection reads the last layer, so it needs no diffusion.

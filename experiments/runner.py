@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import hashlib
 import json
 import math
@@ -80,7 +81,9 @@ def fit_model(
     from its last epoch and gives the same result. Returns the minimum validation error,
     its epoch, the error of every epoch, and the CPU seconds spent in ``train``.
     """
-    errors, seconds, best_state = [], 0.0, None
+    errors = []
+    seconds = 0.0
+    best_state = None
     if checkpoint and checkpoint.exists():
         errors, seconds, best_state, weights, optimizer_state, rng_state = torch.load(
             checkpoint
@@ -100,15 +103,15 @@ def fit_model(
         model.eval()
         with torch.no_grad():
             error = float(validate())
+        if math.isnan(error):
+            error = math.inf
         if error < min(errors, default=math.inf):
             best_state = copy.deepcopy(model.state_dict())
-        errors.append(math.inf if math.isnan(error) else error)
+        errors.append(error)
         if checkpoint:
             state = model.state_dict(), optimizer.state_dict(), torch.get_rng_state()
             saved = errors, seconds, best_state, *state
-            _write_atomically(
-                checkpoint, lambda file, saved=saved: torch.save(saved, file)
-            )
+            _write_atomically(checkpoint, functools.partial(torch.save, saved))
     if best_state is None:
         raise FloatingPointError(
             "no validation error was finite; lower the learning rate"
@@ -153,7 +156,9 @@ def tune_and_repeat(directory, train, models, grid, runs):
 def format_mean_std(values, digits=2):
     """Return ``mean ± standard deviation``, or just the value if there is one."""
     mean = f"{statistics.fmean(values):,.{digits}f}"
-    return f"{mean} ± {statistics.stdev(values):.{digits}f}" if values[1:] else mean
+    if len(values) == 1:
+        return mean
+    return f"{mean} ± {statistics.stdev(values):.{digits}f}"
 
 
 def format_table(title, results, columns):
