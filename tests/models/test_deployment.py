@@ -32,18 +32,22 @@ def build_forecaster(**options):
     return randomize_parameters(model).float().eval()
 
 
-def sample_forecaster_inputs(batch_size):
+def sample_forecaster_inputs(model, batch_size):
     x = torch.randn(batch_size, 5, 6, 2)
-    return {
+    inputs = {
         "x": x.masked_fill(torch.rand_like(x) < 0.2, torch.nan),
         "time": torch.arange(batch_size) * 5 - 6,
         "mask": torch.rand(batch_size, 5, 6, 1) < 0.6,
         "covariates": torch.randn(batch_size, 8, 1, 1),
     }
+    if model.dynamic_graph:
+        inputs["graph"] = torch.randn(batch_size, 5, 6, 6).relu()
+    return inputs
 
 
 def get_dynamic_batch(inputs):
-    return dict.fromkeys(inputs, {0: Dim("batch")})  # noqa: RUF024
+    batch = Dim("batch")
+    return {name: {0: batch} for name in inputs}
 
 
 def export_to_onnx(model, inputs, dynamic_shapes):
@@ -71,13 +75,20 @@ def compile_model(model, inputs, dynamic_shapes):
     return torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
 
 
-@pytest.mark.parametrize("convert", [export_to_onnx, export_program, compile_model])
-def test_traced_forecaster_is_right_at_every_batch_size(convert):
-    model = build_forecaster(graph=Factor.cycle(6, directed=True))
-    example = sample_forecaster_inputs(2)
+@pytest.mark.parametrize(
+    ("convert", "options"),
+    [
+        (export_to_onnx, {"dynamic_graph": True}),
+        (export_program, {"graph": Factor.cycle(6, directed=True)}),
+        (compile_model, {"dynamic_graph": True}),
+    ],
+)
+def test_traced_forecaster_is_right_at_every_batch_size(convert, options):
+    model = build_forecaster(**options)
+    example = sample_forecaster_inputs(model, 2)
     run_traced = convert(model, example, get_dynamic_batch(example))
     for batch_size in (5, 1):
-        inputs = sample_forecaster_inputs(batch_size)
+        inputs = sample_forecaster_inputs(model, batch_size)
         assert_close(run_traced(**inputs), model(**inputs), rtol=1e-4, atol=1e-4)
     if convert is not export_to_onnx:  # ONNX has no assertion
         inputs["covariates"][0, 0] = torch.nan
@@ -94,13 +105,12 @@ def mesh(tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
-@pytest.mark.xfail(reason="the filter makes the storage of its weight non-resizable")
 def test_forecaster_trains_under_fully_shard(mesh):
     model = build_forecaster(graph=Factor.cycle(6)).train()
     reference = copy.deepcopy(model)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
-    inputs = sample_forecaster_inputs(2)
+    inputs = sample_forecaster_inputs(model, 2)
     target = torch.randn(2, 3, 6, 2)
     for module in (model, reference):
         optimizer = torch.optim.SGD(module.parameters(), 0.1)

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
+from torch_geometric.data import Data
+from torch_geometric.utils import dense_to_sparse
 
 from tests.oracles import assert_same_function, randomize_parameters
 from torch_geometric_product import Factor
@@ -143,7 +145,7 @@ def test_chunks_of_a_large_batch_give_the_same_function(monkeypatch):
     inputs = x, torch.arange(5), torch.rand_like(x) < 0.8, covariates
     expected = model(*inputs)
     monkeypatch.setattr(product_forecaster, "_CHUNK_NUMEL", 2 * NODES * 8)
-    assert model._get_chunk_size(x) == 2
+    assert model._get_chunk_size(x, model.graphs[0]) == 2
     assert_same_function(model(*inputs), expected, [x, *model.parameters()])
 
 
@@ -189,6 +191,79 @@ def test_weights_without_node_embeddings_load_for_other_nodes():
     x, time = sample_inputs(model).values()
     y = other(torch.cat([x, -x], 2), time)
     assert_close(y, torch.cat([model(x, time), model(-x, time)], 2))
+
+
+def sample_matrices(*batch_shape):
+    matrices = torch.rand(*batch_shape, NODES, NODES).double()
+    return matrices * (torch.rand_like(matrices) < 0.4)
+
+
+def test_matrices_in_the_constructor_belong_to_steps():
+    """The batch has as many samples as steps, so either reading of the shape fits."""
+    matrices = sample_matrices(STEPS)
+    dynamic = build_model(dynamic_graph=True)
+    x = sample_inputs(dynamic)["x"][:1].expand(STEPS, -1, -1, -1)
+    expected = dynamic(x[:1], graph=matrices[None]).expand(STEPS, -1, -1, -1)
+    for graph in (matrices, matrices[None], Factor.from_adj_t(matrices[None].mT)):
+        model = build_model(graph=graph)
+        model.load_state_dict(dynamic.state_dict())
+        assert_close(model(x), expected)
+    with pytest.raises(ValueError, match="the dimensions are batch, steps"):
+        dynamic(x, graph=matrices)
+
+
+@pytest.mark.parametrize("patches", [[[0], [1], [2], [3], [4]], [[0, 1], [2, 3, 4]]])
+def test_filter_of_a_dynamic_graph_equals_its_formula(patches):
+    model = build_model(dynamic_graph=True, patch_size=len(patches[-1]), num_layers=1)
+    layer = model.blocks[0].convs[0]
+    calls = []
+    layer.register_forward_hook(lambda _, args, output: calls.append((args[0], output)))
+    matrices = sample_matrices(2, STEPS)
+    model(**sample_inputs(model), graph=matrices)
+    ((h, actual),) = calls
+    expected = torch.zeros_like(actual)
+    for patch, steps in enumerate(patches):
+        incoming = matrices[:, steps].mean(1).mT * (1 - torch.eye(NODES))
+        shift = -torch.nn.functional.normalize(incoming, p=1, dim=2)
+        for (lag, hops), weight in zip(
+            layer.conv.powers, layer.conv.weight, strict=True
+        ):
+            if lag <= patch:
+                earlier = (-1) ** lag * h[:, :, patch - lag]
+                expected[:, :, patch] += shift.matrix_power(hops) @ earlier @ weight
+    assert_close(actual, expected)
+
+
+def test_forms_of_a_shared_dynamic_graph_agree(monkeypatch):
+    monkeypatch.setattr(product_forecaster, "_CHUNK_NUMEL", 1)
+    model = build_model(dynamic_graph=True)
+    x = sample_inputs(model)["x"]
+    matrix = sample_matrices()
+    expected = model(x, graph=matrix.expand(2, STEPS, -1, -1))
+    index, weight = dense_to_sparse(matrix)
+    for graph in (
+        matrix,
+        matrix[None, None],
+        matrix.expand(2, 1, -1, -1),
+        Factor(matrix.expand(2, -1, -1)),
+        Data(edge_index=index, edge_attr=weight, num_nodes=NODES),
+    ):
+        assert_close(model(x, graph=graph), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"graph": sample_matrices(STEPS + 1)}, "graph must have shape"),
+        ({"graph": Factor(sample_matrices(STEPS))}, "graph must have shape"),
+        ({"graph": sample_matrices(STEPS).requires_grad_()}, "dynamic_graph=True"),
+        ({"graph": sample_matrices(), "dynamic_graph": True}, "to each call"),
+        ({"dynamic_graph": True}, "graph must be passed"),
+    ],
+)
+def test_misplaced_graph_raises(options, message):
+    with pytest.raises(ValueError, match=message):
+        build_model(**options)(torch.zeros(STEPS, STEPS, NODES, CHANNELS).double())
 
 
 def test_quantiles_never_cross():

@@ -7,7 +7,7 @@ from torch.nn import Linear
 
 def migrate_forecaster(state: dict[str, Any]) -> dict[str, Any]:
     """Add the options that a ``ProductForecaster`` of format 2 lacks."""
-    return state | {"quantiles": None}
+    return state | {"dynamic_graph": False, "quantiles": None}
 
 
 def widen_forecaster(model: Any, state_dict: dict[str, Any], prefix: str) -> None:

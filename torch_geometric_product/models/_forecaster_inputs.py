@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_geometric_product._compat import (
@@ -12,6 +14,8 @@ from torch_geometric_product._compat import (
     is_func_transform_active,
     is_tracing,
 )
+from torch_geometric_product._validation import to_tensor, validate_integer
+from torch_geometric_product.product import Factor
 
 type Sizes = dict[str, list[int]]  # the name of each dimension, and its allowed sizes
 
@@ -26,6 +30,51 @@ def fill_forward(x: Tensor, is_observed: Tensor) -> Tensor:
     table = torch.zeros_like(torch.cat([x[:, :1], x], 1))
     table = table.scatter(1, count.where(is_observed, 0), x.where(is_observed, 0))
     return table.gather(1, count.clamp(min=1))
+
+
+def read_node_factor(
+    graph: Any, shape: tuple[int, int, int], patch_size: int
+) -> Factor:
+    """Return the factor of ``graph``, for an x of ``shape``: batch, steps and nodes."""
+    batch_size, steps, num_nodes = shape
+    if isinstance(graph, Factor) and graph.batch_size is not None:
+        graph = graph._get_adjacency().get_matrix().mT
+        if graph.dim() == 3:  # a Factor's first dimension is always the batch
+            graph = graph[:, None]
+    if getattr(graph, "ndim", 0) > 2:
+        matrices = to_tensor(graph, "graph")
+        sizes = {
+            "batch": [batch_size, 1],
+            "steps": [steps, 1],
+            "sources": [num_nodes],
+            "targets": [num_nodes],
+        }
+        validate_tensor(matrices, "graph", sizes)
+        return Factor(_sum_patches(matrices, patch_size))
+    factor = graph if isinstance(graph, Factor) else Factor.from_graph(graph)
+    if factor.num_nodes != num_nodes:
+        raise ValueError(
+            f"graph has {factor.num_nodes} nodes, but num_nodes is {num_nodes}; give "
+            "the graph or its Factor that num_nodes, if some nodes are isolated"
+        )
+    return factor
+
+
+def _sum_patches(matrices: Tensor, patch_size: int) -> Tensor:
+    """Sum the steps of each patch, which the normalization turns into their mean."""
+    steps = matrices.size(1)
+    if steps == 1:
+        return matrices[:, 0]
+    if patch_size == 1:
+        return matrices
+    padded = F.pad(matrices, (0, 0, 0, 0, -steps % patch_size, 0))
+    return padded.unflatten(1, (-1, patch_size)).sum(2)
+
+
+def validate_calendar(calendar: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(calendar, Sequence):
+        raise TypeError(f"calendar must be a sequence of sizes, but is {calendar!r}")
+    return tuple(validate_integer(size, "calendar", 1) for size in calendar)
 
 
 def validate_quantiles(quantiles: Sequence[float] | None) -> tuple[float, ...] | None:

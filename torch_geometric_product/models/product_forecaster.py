@@ -24,6 +24,8 @@ from torch_geometric_product._validation import (
 )
 from torch_geometric_product.models._forecaster_inputs import (
     fill_forward,
+    read_node_factor,
+    validate_calendar,
     validate_covariates,
     validate_mask,
     validate_quantiles,
@@ -55,7 +57,8 @@ class ProductForecaster(Serializable, Module):
         channels: The number of values of a node at one step.
         graph: The known edges between the nodes, such as roads: a
             :class:`~torch_geometric_product.Factor`, a ``Data``, a networkx graph or an
-            adjacency matrix.
+            adjacency matrix. A tensor ``[steps, n, n]`` has a matrix for each step.
+        dynamic_graph: Whether each call passes its own ``graph`` instead.
         quantiles: Increasing levels such as ``(0.1, 0.5, 0.9)``. The forecast gets a
             last dimension with one value for each, and these never cross.
         node_embeddings: If ``False``, no parameter belongs to a node, so the weights
@@ -89,6 +92,7 @@ class ProductForecaster(Serializable, Module):
         channels: int = 1,
         *,
         graph: Factor | Graph | None = None,
+        dynamic_graph: bool = False,
         quantiles: Sequence[float] | None = None,
         node_embeddings: bool = True,
         learned_rank: int = 16,
@@ -111,11 +115,8 @@ class ProductForecaster(Serializable, Module):
             covariate_channels, "covariate_channels"
         )
         self.patch_size = validate_integer(patch_size, "patch_size", 1)
-        if not isinstance(calendar, Sequence):
-            raise TypeError(
-                f"calendar must be a sequence of sizes, but is {calendar!r}"
-            )
-        self.calendar = tuple(validate_integer(n, "calendar", 1) for n in calendar)
+        self.calendar = validate_calendar(calendar)
+        self.dynamic_graph = bool(dynamic_graph)
         self.quantiles = validate_quantiles(quantiles)
         hidden_channels = validate_integer(hidden_channels, "hidden_channels", 1)
         learned_rank = validate_integer(learned_rank, "learned_rank")
@@ -151,18 +152,13 @@ class ProductForecaster(Serializable, Module):
         )
 
         time = Factor.path(num_patches, directed=True)
-        self.graphs = ModuleList([ProductGraph(time=time)])
-        filters = [([time_degree], "rw")]
-        if graph is not None:
-            self.graphs[0] = self._build_product(graph, time)
-            filters[0] = [graph_degree, time_degree], "rw"
+        self.graphs = ModuleList([self._build_product(graph, time)])
         if learned_rank and node_embeddings:
             learned = AdaptiveFactor(self.num_nodes, learned_rank, low_rank=True)
             self.graphs.append(ProductGraph(nodes=learned, time=time))
-            filters.append(([1, 0], "adjacency"))
         self.blocks = ModuleList(
             _Block(
-                filters,
+                self._build_filters(hidden_channels, graph_degree, time_degree),
                 channels=hidden_channels,
                 width=width,
                 mlp_width=2 * bottleneck,
@@ -186,15 +182,59 @@ class ProductForecaster(Serializable, Module):
         self.head = Linear(width, head_size)
         self.reset_parameters()
 
-    def _build_product(self, graph: Factor | Graph, time: Factor) -> ProductGraph:
-        product = ProductGraph(nodes=graph, time=time)
-        product._validate_fixed_shape("ProductForecaster")
-        if product.shape[0] != self.num_nodes:
+    def _build_product(self, graph: Any, time: Factor) -> ProductGraph:
+        """Return the product of the constructor's ``graph`` and time."""
+        if graph is None:
+            return ProductGraph(time=time)
+        if self.dynamic_graph:
             raise ValueError(
-                f"graph has {product.shape[0]} nodes, but num_nodes is "
-                f"{self.num_nodes}; give the graph its num_nodes, if some are isolated"
+                "with dynamic_graph=True, pass graph to each call, and not to the "
+                "constructor"
             )
-        return product
+        if getattr(graph, "ndim", 0) == 3:  # steps, since there is no batch yet
+            graph = graph[None]
+        nodes = self._read_graph(graph, batch_size=1)
+        if nodes.batch_size is None:
+            return ProductGraph(nodes=nodes, time=time)
+        if nodes.learnable:
+            raise ValueError(
+                "a graph with a matrix for each step must be constant; to learn it, "
+                "set dynamic_graph=True and pass it to each call"
+            )
+        return ProductGraph(time=time, nodes=nodes)
+
+    def _read_graph(self, graph: Factor | Graph, batch_size: int) -> Factor:
+        shape = batch_size, self.steps, self.num_nodes
+        return read_node_factor(graph, shape, self.patch_size)
+
+    def _build_filters(
+        self, channels: int, graph_degree: int, time_degree: int
+    ) -> list[Module]:
+        """Return a filter for each of ``self.graphs``."""
+
+        def build_conv(degree: list[int], normalization: str = "rw") -> Module:
+            return AnisotropicConv(
+                channels,
+                channels,
+                degree=degree,
+                num_factors=len(degree),
+                basis="monomial",
+                normalization=normalization,
+                bias=False,
+            )
+
+        axes = self.graphs[0].names
+        if self.dynamic_graph or axes == ("time", "nodes"):
+            filters: list[Module] = [
+                _TimeFirst(build_conv([time_degree, graph_degree]))
+            ]
+        elif axes == ("nodes", "time"):
+            filters = [build_conv([graph_degree, time_degree])]
+        else:
+            filters = [build_conv([time_degree])]
+        if len(self.graphs) > 1:
+            filters.append(build_conv([1, 0], "adjacency"))
+        return filters
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -217,6 +257,7 @@ class ProductForecaster(Serializable, Module):
         time: Tensor | None = None,
         mask: Tensor | None = None,
         covariates: Tensor | None = None,
+        graph: Factor | Graph | None = None,
     ) -> Tensor:
         """Return the forecast ``[batch, horizon, nodes, channels(, quantiles)]``.
 
@@ -228,20 +269,28 @@ class ProductForecaster(Serializable, Module):
             covariates: ``[batch, steps + horizon, nodes, covariate_channels]``, or only
                 the first ``steps`` of these if the future values are unknown. It and
                 ``mask`` may have size 1 for the batch or the nodes. It must be finite.
+            graph: With ``dynamic_graph``, one graph in any form, or the matrices
+                ``[batch, steps, nodes, nodes]``, with size 1 for the batch or the steps
+                if these share them. A patch uses the mean of its steps' matrices.
         """
         x = validate_signal(x)
         self._validate_inputs(x, time=time, mask=mask, covariates=covariates)
+        self._validate_presence(graph, "graph", option="dynamic_graph")
         is_observed = x.isnan().logical_not()
         if mask is not None:
             is_observed = is_observed & mask
         inputs = x, is_observed, time, covariates
-        chunk_size = self._get_chunk_size(x)
+        graphs: list[Any] = list(self.graphs)
+        if graph is not None:
+            nodes = self._read_graph(graph, batch_size=x.size(0))
+            graphs[0] = ProductGraph(time=graphs[0][0], nodes=nodes)
+        chunk_size = self._get_chunk_size(x, graphs[0])
         if chunk_size is None:
-            return self._forecast(*inputs)
+            return self._forecast(*inputs, graphs=graphs)
         forecasts = []
         for start in range(0, len(x), chunk_size):
-            rows = slice(start, start + chunk_size)
-            forecasts.append(self._forecast(*(_select_rows(z, rows) for z in inputs)))
+            chunk = [_select_rows(z, slice(start, start + chunk_size)) for z in inputs]
+            forecasts.append(self._forecast(*chunk, graphs=graphs))
         return torch.cat(forecasts)
 
     def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
@@ -269,16 +318,18 @@ class ProductForecaster(Serializable, Module):
             losses = error.abs()
         return losses.sum() / is_observed.sum().clamp(min=1)
 
-    def _get_chunk_size(self, x: Tensor) -> int | None:
+    def _get_chunk_size(self, x: Tensor, graph: ProductGraph) -> int | None:
         """Return how many samples to run at a time, or ``None`` for all.
 
         A large CPU tensor exceeds the cache, and its pages fault at every allocation.
-        A dense graph is excluded, since each chunk would normalize it again.
+        A dense graph is excluded, since each chunk might normalize it again.
         """
-        if is_tracing() or not x.is_cpu or self.graphs[0][0].is_dense:  # type: ignore[index]
+        if is_tracing() or not x.is_cpu or any(f.is_dense for f in graph.factors):
             return None
         size = max(_CHUNK_NUMEL // (self.num_nodes * self.head.in_features), 1)
-        return size if size < len(x) else None
+        if size >= len(x):
+            return None
+        return size
 
     def _forecast(
         self,
@@ -286,6 +337,8 @@ class ProductForecaster(Serializable, Module):
         is_observed: Tensor,
         time: Tensor | None,
         covariates: Tensor | None,
+        *,
+        graphs: list[ProductGraph],
     ) -> Tensor:
         x = fill_forward(x, is_observed)
         # From here on, nodes precede steps: h is [batch, nodes, patches × hidden].
@@ -305,7 +358,7 @@ class ProductForecaster(Serializable, Module):
             h = h + F.pad(embedding, (h.size(-1) - embedding.size(-1), 0))
 
         for block in self.blocks:
-            h = block(h, self.graphs)
+            h = block(h, graphs)
 
         # [batch, nodes, quantiles, horizon, channels]
         change = self.head(h).unflatten(-1, (-1, self.horizon, self.channels))
@@ -401,7 +454,7 @@ class _Block(Module):
 
     def __init__(
         self,
-        filters: Sequence[tuple[list[int], str]],
+        filters: list[Module],
         *,
         channels: int,
         width: int,
@@ -410,27 +463,27 @@ class _Block(Module):
     ) -> None:
         super().__init__()
         self.channels = channels
-        self.convs = ModuleList(
-            AnisotropicConv(
-                channels,
-                channels,
-                degree,
-                num_factors=len(degree),
-                basis="monomial",
-                normalization=normalization,
-                bias=False,
-            )
-            for degree, normalization in filters
-        )
+        self.convs = ModuleList(filters)
         self.mlp = Sequential(
             Linear(width, mlp_width), ReLU(), Dropout(dropout), Linear(mlp_width, width)
         )
 
-    def forward(self, h: Tensor, graphs: ModuleList) -> Tensor:
+    def forward(self, h: Tensor, graphs: list[ProductGraph]) -> Tensor:
         patches = h.unflatten(-1, (-1, self.channels))
         for conv, graph in zip(self.convs, graphs, strict=True):
             h = h + conv(patches, graph).flatten(2)
         return h + self.mlp(h)
+
+
+class _TimeFirst(Module):
+    """Runs a conv on time × nodes, as a matrix for each step needs time before it."""
+
+    def __init__(self, conv: Module) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, patches: Tensor, graph: ProductGraph) -> Tensor:
+        return self.conv(patches.transpose(1, 2), graph).transpose(1, 2)
 
 
 def _select_rows(tensor: Any, rows: slice) -> Any:
