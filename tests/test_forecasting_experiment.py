@@ -1,13 +1,14 @@
-"""The PEMS08 experiment's protocol, optimizer and command, on a synthetic series."""
+"""The forecasting experiments' protocols and commands, on synthetic series."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from experiments import forecasting
+from experiments import england, forecasting, forecasting_outages
 
 
 def test_windows_follow_the_standard_protocol():
@@ -43,10 +44,14 @@ def test_orthogonalize_approximates_the_polar_factor():
     assert_close(rotated, torch.eye(4), rtol=0.35, atol=1e-4)
 
 
+def write_pems(directory, shape):
+    (directory / "PEMS08").mkdir()
+    flow = np.random.default_rng(0).integers(200, size=shape)
+    np.savez(directory / "PEMS08/pems08.npz", flow=flow, edges=[[0, 1], [1, 2]])
+
+
 def test_command_reports_each_model_and_reuses_its_runs(tmp_path, capsys):
-    (tmp_path / "PEMS08").mkdir()
-    flow = np.random.default_rng(0).integers(200, size=(60, 3))
-    np.savez(tmp_path / "PEMS08/pems08.npz", flow=flow, edges=[[0, 1], [1, 2]])
+    write_pems(tmp_path, (60, 3))
     tables = []
     for _ in range(2):
         options = ["--output", str(tmp_path), "--epochs", "1", "--runs", "1"]
@@ -56,3 +61,45 @@ def test_command_reports_each_model_and_reuses_its_runs(tmp_path, capsys):
     assert "nan" not in tables[0]
     for name in ("ProductForecaster", "STID", "Graph WaveNet", *forecasting.ABLATIONS):
         assert f"\n| {name} |" in tables[0]
+
+
+def test_outages_hide_the_inputs_but_not_the_targets():
+    windows = forecasting_outages.OutageWindows(torch.ones(5000, 20, 1).cumsum(0))
+    is_missing = windows.inputs.isnan()
+    # An outage of 30 steps on average starts with probability 0.01.
+    assert is_missing.float().mean() == pytest.approx(1 - 0.99**30, abs=0.02)
+
+    def forecast_exactly(history, times):
+        target = windows.flow[times[:, None] + torch.arange(1, 13)]
+        is_empty = history.isnan().all(1, keepdim=True)
+        return (target + 5 * is_empty - windows.mean) / windows.std
+
+    metrics = windows.compute_metrics(forecast_exactly, windows.test)
+    assert metrics["mae_with_readings"] == pytest.approx(0, abs=0.01)
+    assert metrics["mae_without_readings"] == pytest.approx(5, abs=0.01)
+
+
+def test_outage_command_reports_each_variant(tmp_path, capsys):
+    write_pems(tmp_path, (60, 30))
+    options = ["--output", str(tmp_path), "--epochs", "1", "--runs", "1"]
+    forecasting_outages.main([str(tmp_path), *options])
+    table = capsys.readouterr().out
+    assert "nan" not in table
+    assert all(f"\n| {name} |" in table for name in forecasting_outages.VARIANTS)
+
+
+def test_england_command_reports_each_model(tmp_path, capsys):
+    days = range(17)
+    edges = {
+        "edge_index": {day: [[0, 1], [day % 2, 2]] for day in days},
+        "edge_weight": {day: [1, 2] for day in days},
+    }
+    stored = {"y": [[day, 2 * day, 3 * day] for day in days], "edge_mapping": edges}
+    (tmp_path / "temporal").mkdir()
+    (tmp_path / "temporal/england_covid.json").write_text(json.dumps(stored))
+    options = ["--output", str(tmp_path), "--epochs", "1", "--runs", "1"]
+    england.main([str(tmp_path), *options])
+    table = capsys.readouterr().out
+    assert "| last value | 2.00 |" in table
+    assert "| mean of the week | 8.00 |" in table
+    assert all(f"\n| {name} |" in table for name in england.MODELS)
