@@ -9,11 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_geometric_product._compat import (
-    assert_on_device,
-    is_func_transform_active,
-    is_tracing,
-)
+from torch_geometric_product._compat import check_tensor
 from torch_geometric_product._validation import to_tensor, validate_integer
 from torch_geometric_product.product import Factor
 
@@ -130,17 +126,12 @@ def validate_covariates(
     validate_tensor(covariates, "covariates", sizes, device=x.device)
     if covariates.is_complex():
         raise TypeError(f"covariates must be real, but is {covariates.dtype}")
-    if is_func_transform_active() or covariates.is_meta:  # the values are unreadable
-        return
-    is_finite = covariates.to(x.dtype).isfinite().all()
-    message = (
+    check_tensor(
+        covariates.to(x.dtype).isfinite().all(),
         "covariates holds NaN or infinite values; replace them with 0, and add a "
-        "channel that flags them"
+        "channel that flags them",
+        may_synchronize=True,
     )
-    if is_tracing():
-        assert_on_device(is_finite, message)
-    elif not is_finite:
-        raise ValueError(message)
 
 
 def validate_tensor(
