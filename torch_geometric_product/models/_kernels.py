@@ -5,6 +5,7 @@ from numpy import ndarray
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit.compile import fast_helper, fast_kernel
 from torch_geometric_product._jit.parallel import count_tasks, run_tasks
 from torch_geometric_product.ops.spmm._numba import CSRArrays, build_csr, to_csr_arrays
@@ -18,22 +19,24 @@ def sort_signal(index: Tensor, value: ndarray, size: int) -> CSRArrays:
 def sample_terms(
     left: csr_array,
     right: csr_array,
-    shape: tuple[int, int, int, int],
+    *,
     signal: CSRArrays,
     query: Tensor,
+    counts: list[int],
 ) -> ndarray:
     """Return ``(L_a X R_bᵀ)[u, i]`` for each query (u, i), as ``[queries, b, a, 2]``.
 
     Args:
         left: Row ``u * A + a`` is row u of ``L_a``.
         right: Row ``i * B + b`` is row i of ``R_b``.
-        shape: A, B, and the numbers of rows and of columns of X.
         signal: X, from :func:`sort_signal`.
         query: The rows of ``left`` and of ``right``, ``[2, queries]``.
+        counts: A and B.
     """
-    left_count, right_count, *sizes = shape
-    size, value = max(sizes), signal.value
-    queries = CSRArrays(*(z.numpy() for z in build_csr(query[0], query[1], size)))
+    left_count, right_count = counts
+    sizes = left.shape[1], right.shape[1]
+    value = signal.value
+    queries = CSRArrays(*map(to_array, build_csr(query[0], query[1], max(sizes))))
     matrices = [CSRArrays(m.indptr, m.indices, m.data) for m in (left, right)]
     out = np.zeros((query.size(1), right_count, 2 * left_count), value.dtype)
     row_count = left.shape[0] // left_count
@@ -64,9 +67,11 @@ def _sample_rows(
         visit_count = _expand_row(left, signal, u, scratch, False)
         for q in range(queries.ptr[u], queries.ptr[u + 1]):
             for b in range(right_count):
-                row, total = queries.col[q] * right_count + b, out[queries.value[q], b]
+                row = queries.col[q] * right_count + b
+                total = out[queries.value[q], b]
                 for k in range(right.ptr[row], right.ptr[row + 1]):
-                    weight, source = right.value[k], scratch[np.uint32(right.col[k])]
+                    weight = right.value[k]
+                    source = scratch[np.uint32(right.col[k])]
                     for c in range(0, width, 2):
                         total[c] += weight * source[c]
                         total[c + 1] += weight * source[c + 1]
@@ -81,10 +86,12 @@ def _expand_row(
     left: CSRArrays, signal: CSRArrays, u: int, scratch: ndarray, clear: bool
 ) -> int:
     """Add row u of each ``L_a X``, or ``clear`` its entries. Return their number."""
-    count, left_count = 0, scratch.shape[1] // 2
+    count = 0
+    left_count = scratch.shape[1] // 2
     for a in range(left_count):
         for k in range(left.ptr[u * left_count + a], left.ptr[u * left_count + a + 1]):
-            weight, v = left.value[k], left.col[k]
+            weight = left.value[k]
+            v = left.col[k]
             count += signal.ptr[v + 1] - signal.ptr[v]
             for e in range(np.uint32(signal.ptr[v]), np.uint32(signal.ptr[v + 1])):
                 target = scratch[np.uint32(signal.col[e]), 2 * a :]
