@@ -15,7 +15,6 @@ from torch_geometric.utils import to_undirected
 
 from benchmarks.timing import measure_median_times, measure_peak_memory, print_table
 from torch_geometric_product import Factor, ProductGraph
-from torch_geometric_product._validation import MAX_RATING_MATRIX_ENTRIES
 from torch_geometric_product.models import MatrixCompletion, matrix_completion
 
 SIZES = ((943, 1_682, 10**5), (6_040, 3_706, 10**6), (70_000, 10_000, 10**7))
@@ -47,7 +46,7 @@ def measure(user_count, item_count, rating_count):
     name = f"{user_count:,} × {item_count:,}, {rating_count:,} ratings"
     for call, run in {"training step": run_step, "one prediction": predict}.items():
         runs = {"ours": run}
-        if model.graph.num_nodes <= MAX_RATING_MATRIX_ENTRIES:
+        if model.graph.num_nodes <= matrix_completion.MAX_RATING_MATRIX_ENTRIES:
             runs["dense"] = on_all_entries(run)
         seconds = measure_median_times(runs)
         columns = [(seconds[k], measure_peak_memory(runs[k]) / 1e6) for k in runs]

@@ -12,8 +12,12 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 from tests.oracles import randomize_parameters
-from torch_geometric_product import Factor
-from torch_geometric_product.models import ProductForecaster
+from torch_geometric_product import Factor, ProductGraph
+from torch_geometric_product.models import (
+    MatrixCompletion,
+    ProductForecaster,
+    ProductGNN,
+)
 
 
 def build_forecaster(**options):
@@ -94,6 +98,52 @@ def test_traced_forecaster_is_right_at_every_batch_size(convert, options):
         inputs["covariates"][0, 0] = torch.nan
         with pytest.raises(RuntimeError, match="covariates holds NaN"):
             run_traced(**inputs)
+
+
+def sample_ratings(rating_count, query_count):
+    def sample_pairs(count):
+        return torch.stack([torch.randint(size, (count,)) for size in (7, 11)])
+
+    return {
+        "edge_index": sample_pairs(rating_count),
+        "rating": torch.rand(rating_count) * 5,
+        "edge_label_index": sample_pairs(query_count),
+    }
+
+
+def test_exported_matrix_completion_takes_any_ratings_and_queries():
+    graph = ProductGraph(Factor.cycle(7), Factor.path(11))
+    model = MatrixCompletion(graph, rank=3, degree=1).eval()
+    shapes = {
+        "edge_index": {1: Dim.DYNAMIC},
+        "rating": {0: Dim.DYNAMIC},
+        "edge_label_index": {1: Dim.DYNAMIC},
+    }
+    run_exported = export_to_onnx(model, sample_ratings(20, 4), shapes)
+    for counts in ((200, 30), (1, 1)):
+        inputs = sample_ratings(*counts)
+        assert_close(run_exported(**inputs), model(**inputs), rtol=1e-4, atol=1e-4)
+
+
+class GraphModel(torch.nn.Module):
+    def __init__(self, gnn, product):
+        super().__init__()
+        self.gnn = gnn
+        self.product = product
+
+    def forward(self, x):
+        return self.gnn(x, self.product)
+
+
+def test_exported_product_gnn_takes_a_masked_grid():
+    mask = torch.rand(4, 5) < 0.7
+    graph = ProductGraph.grid(4, 5).subgraph(mask)
+    model = GraphModel(ProductGNN(3, 4, 1, 2, layer="tree"), graph).eval()
+    example = {"x": torch.randn(2, 4, 5, 3)}
+    run_exported = export_to_onnx(model, example, get_dynamic_batch(example))
+    for batch_size in (5, 1):
+        x = torch.randn(batch_size, 4, 5, 3).where(mask[..., None], torch.nan)
+        assert_close(run_exported(x=x), model(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture

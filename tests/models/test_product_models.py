@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
-from torch_geometric.nn import ChebConv, GATConv, GCNConv
+from torch_geometric.nn import ChebConv, EdgeConv, GATConv, GCNConv, GINConv, GINEConv
 from torch_geometric.utils import to_undirected
 
 from tests.oracles import (
@@ -45,7 +45,8 @@ def test_a_directed_path_is_causal(layer):
 @pytest.mark.parametrize(
     "options",
     [{"layer": name} for name in [*EDGE_LAYERS, "wavelet"]]
-    + [{"layer": "sum", "conv": [GCNConv, GATConv], "depth": 2}],
+    + [{"layer": "sum", "conv": [GCNConv, GATConv], "depth": 2}]
+    + [{"layer": "sum", "conv": GINConv}],
     ids=str,
 )
 def test_every_parameter_trains_and_is_reset(options):
@@ -67,6 +68,9 @@ def test_every_parameter_trains_and_is_reset(options):
         ({"layer": "gcn"}, "layer"),
         ({"layer": "sum", "conv": GCNConv(8, 8)}, "conv must be a class"),
         ({"layer": "sum", "conv": [GCNConv]}, "one for each of num_factors"),
+        ({"layer": "sum", "conv": GINEConv}, "pass conv=lambda"),
+        ({"layer": "sum", "conv": EdgeConv}, "pass conv=lambda"),
+        ({"layer": "sum", "conv": ChebConv}, "'K'.*pass conv=lambda"),
     ],
 )
 def test_product_gnn_raises_on_invalid_options(options, message):
@@ -171,6 +175,14 @@ def test_matrix_completion_compiles():
     assert_close(*(torch.autograd.grad(y.square().sum(), parameters) for y in outputs))
 
 
+def test_matrix_completion_leaves_its_inputs_resizable():
+    model = MatrixCompletion(ProductGraph.grid(60, 70))
+    inputs = torch.randint(5, (2, 9)), torch.randn(9), torch.randint(5, (2, 3))
+    model(*inputs).sum().backward()
+    for tensor in (*inputs, *model.parameters()):
+        assert tensor.untyped_storage().resizable()
+
+
 def test_a_hub_takes_the_dense_filter(monkeypatch):
     """Each leaf of a star reaches all others, which costs more than 50 whole rows."""
     monkeypatch.setattr(_sampled_filter._Axis, "compute_rows", None)
@@ -245,8 +257,10 @@ def test_chebconv_forecast_has_a_history_or_raises():
             2, 8, 1, layer="sum", conv=lambda *n: ChebConv(*n, 2, **options)
         )
 
-    with pytest.raises(ValueError, match="normalization='rw'"):
-        build_model()(x, graph)
+    for form in (graph, graph.subgraph(torch.arange(12).view(4, 3) != 5)):
+        with pytest.raises(ValueError, match="normalization='rw'"):
+            build_model()(x, form)
+    build_model()(x, ProductGraph.grid(4, 3).subgraph(torch.rand(4, 3) < 0.8))
     build_model(normalization="rw")(x, graph)[-1].sum().backward()
     assert x.grad[-2].any()
 

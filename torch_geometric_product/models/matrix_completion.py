@@ -10,11 +10,15 @@ from torch.nn import Linear, Parameter, ParameterList, ReLU, Sequential
 from torch_geometric.nn.inits import reset
 
 from torch_geometric_product import ops
-from torch_geometric_product._compat import is_func_transform_active
+from torch_geometric_product._compat import (
+    check_tensor,
+    is_exporting,
+    is_func_transform_active,
+)
+from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import (
-    MAX_RATING_MATRIX_ENTRIES,
     reject_dtensor,
-    validate_edge_weight,
+    to_edge_weight,
     validate_indices,
     validate_integer,
 )
@@ -26,9 +30,10 @@ HEAD_CHANNELS = 32
 BIAS_PRIORS = (5, 3)  # ridge penalties of the user and the item biases
 COUNT_PRIOR = 10  # shrinks the embedding of a user or item with few ratings
 ENTRY_OPERATIONS = 40  # sampled operations that take as long as one dense entry
+MAX_RATING_MATRIX_ENTRIES = 2**28  # of a filter that runs on all of them
 
 
-class MatrixCompletion(torch.nn.Module):
+class MatrixCompletion(Serializable, torch.nn.Module):
     r"""Predicts ratings from known ones, on the product of a user and an item graph.
 
     .. math::
@@ -81,9 +86,11 @@ class MatrixCompletion(torch.nn.Module):
         self.channels = validate_integer(channels, "channels")
         self.rank = validate_integer(rank, "rank")
         self.graph = _validate_graph(graph)
-        self.conv = AnisotropicConv(2, channels, **kwargs) if channels else None
-        if self.conv is not None and not can_sample(self.conv, graph):
-            _validate_entry_count(math.prod(graph.shape))
+        self.conv = None
+        if self.channels:
+            self.conv = AnisotropicConv(2, self.channels, **kwargs)
+            if not can_sample(self.conv, graph):
+                _validate_entry_count(math.prod(graph.shape))
         # A user's embedding sums over both channels of all items, and vice versa.
         self.embeddings = ParameterList(
             Parameter(torch.empty(2 * size, self.rank)) for size in graph.shape[::-1]
@@ -145,7 +152,7 @@ class MatrixCompletion(torch.nn.Module):
     def _predict(self, known: Tensor, score: Tensor, query: Tensor) -> Tensor:
         """Run :meth:`forward` on standardized ratings."""
         counts = [
-            index.bincount(minlength=size).to(score.dtype)
+            _count_indices(index, size).to(score.dtype)
             for index, size in zip(known, self.graph.shape, strict=True)
         ]
         biases = _fit_biases(known, score, counts)
@@ -154,8 +161,8 @@ class MatrixCompletion(torch.nn.Module):
 
         terms = _gather_pairs(biases, query)
         if self.rank:
-            embeddings = self._embed(known, signal, counts, query)
-            terms.append(ops.sddmm(query[0], query[1], *embeddings))
+            embeddings = self._embed(known, signal, counts=counts, query=query)
+            terms.append(ops.sddmm(*query, *embeddings))
         else:
             terms.append(torch.zeros_like(terms[0]))
         features = terms + _gather_pairs(
@@ -163,23 +170,25 @@ class MatrixCompletion(torch.nn.Module):
         )
         if self.conv is not None:
             # Most of the signal is zero, so its averages need scaling up.
-            features.append(4 * self._filter_signal(self.conv, known, signal, query))
+            features.append(4 * self._filter_signal(known, signal, query))
         return self.head(torch.column_stack(features))[:, 0] + sum(terms)
 
     def _embed(
-        self, known: Tensor, signal: Tensor, counts: list[Tensor], query: Tensor
+        self, known: Tensor, signal: Tensor, *, counts: list[Tensor], query: Tensor
     ) -> list[Tensor]:
         """Return p and q, both padded to the larger of the two factors."""
-        size, shape = max(self.graph.shape), self.graph.shape
+        shape = self.graph.shape
+        size = max(shape)
         if [len(table) // 2 for table in self.embeddings] != [*shape[::-1]]:
             raise ValueError(
                 f"graph was replaced by one of shape {shape}, which the embeddings do "
                 "not have; create a new MatrixCompletion"
             )
-        if query.size(1) < size:  # compute only the rows that are queried
-            is_queried = [index.bincount(minlength=size) > 0 for index in query]
+        if not is_exporting() and query.size(1) < size:  # compute only queried rows
+            is_queried = [_count_indices(index, size) > 0 for index in query]
             is_used = torch.logical_or(*_gather_pairs(is_queried, known))
-            known, signal = known[:, is_used], signal[is_used]
+            known = known[:, is_used]
+            signal = signal[is_used]
         build_matrix = ops.plan_matrix(known[0], known[1], size)
         values = signal.to(ops.get_accumulator_dtype(signal.dtype)).t().contiguous()
         matrices = [*map(build_matrix, values)]
@@ -193,12 +202,14 @@ class MatrixCompletion(torch.nn.Module):
         return embeddings
 
     @torch.compiler.disable
-    def _filter_signal(
-        self, conv: AnisotropicConv, known: Tensor, signal: Tensor, query: Tensor
-    ) -> Tensor:
+    def _filter_signal(self, known: Tensor, signal: Tensor, query: Tensor) -> Tensor:
         """Return the filter at the queries, from all entries if that is cheaper."""
+        conv = self.conv
+        assert conv is not None
         size = math.prod(self.graph.shape)
-        is_constant = not (signal.requires_grad or is_func_transform_active())
+        is_constant = not (
+            signal.requires_grad or is_func_transform_active() or is_exporting()
+        )
         if is_constant and can_sample(conv, self.graph):
             sampled = SampledFilter(conv, self.graph)
             if size > MAX_RATING_MATRIX_ENTRIES or (
@@ -208,9 +219,10 @@ class MatrixCompletion(torch.nn.Module):
             ):
                 return sampled(known, signal, query)
         _validate_entry_count(size)
-        x = signal.new_zeros(*self.graph.shape, 2)
-        x.index_put_(tuple(known), signal, accumulate=True)
-        return conv(x, self.graph)[tuple(query)]
+        shape = self.graph.shape
+        cells = (known[0] * shape[1] + known[1])[:, None].expand_as(signal)
+        x = signal.new_zeros(size, 2).scatter_add_(0, cells, signal)
+        return conv(x.unflatten(0, shape), self.graph)[query[0], query[1]]
 
     def _read_ratings(
         self, edge_index: Tensor, rating: Tensor, min_count: int
@@ -218,11 +230,21 @@ class MatrixCompletion(torch.nn.Module):
         """Return the pairs, their standardized ratings, and the mean and std."""
         reject_dtensor(rating, "rating")
         pairs = self._read_pairs(edge_index, "edge_index")
-        validate_integer(pairs.size(1), "the number of known ratings", min_count)
-        value = validate_edge_weight(rating, pairs.size(1), "rating")
+        if pairs.size(1) < min_count:
+            raise ValueError(
+                f"the number of known ratings must be at least {min_count}, but is "
+                f"{pairs.size(1)}"
+            )
+        value = to_edge_weight(rating, pairs.size(1), "rating")
         if value is None:
             raise TypeError("rating must hold a number for each pair, but is None")
-        std, mean = torch.std_mean(value := value.to(self.embeddings[0]), correction=0)
+        value = value.to(self.embeddings[0])
+        std, mean = torch.std_mean(value, correction=0)
+        check_tensor(
+            value.isfinite().all(),
+            "rating holds NaN or infinite values; remove those pairs",
+            may_synchronize=True,
+        )
         return pairs, (value - mean) / std.where(std > 0, 1), mean, std
 
     def _read_pairs(self, value: Tensor, name: str) -> Tensor:
@@ -236,13 +258,7 @@ class MatrixCompletion(torch.nn.Module):
         for index, size, kind in zip(
             pairs, self.graph.shape, ("user", "item"), strict=True
         ):
-            invalid = index[(index < 0) | (index >= size)]
-            if len(invalid):
-                raise ValueError(
-                    f"{name} holds {kind} {int(invalid[0]):,}, but the graph has "
-                    f"{size:,} {kind}s; number users and items each from 0, and put "
-                    "users first"
-                )
+            _validate_range(index, size, name=name, kind=kind)
         return pairs
 
     def __repr__(self) -> str:
@@ -257,14 +273,33 @@ def _gather_pairs(tables: list[Tensor], pairs: Tensor) -> list[Tensor]:
     return [t.index_select(0, index) for t, index in zip(tables, pairs, strict=True)]
 
 
+def _count_indices(index: Tensor, size: int) -> Tensor:
+    """Return ``bincount``, with a shape that does not depend on the values."""
+    return index.new_zeros(size).scatter_add_(0, index, torch.ones_like(index))
+
+
 def _fit_biases(known: Tensor, score: Tensor, counts: list[Tensor]) -> list[Tensor]:
     """Return the user and item biases, by alternating ridge regression."""
     biases = [torch.zeros_like(count) for count in counts]
     for side in (1, 0) * 3:
         residual = score - biases[1 - side][known[1 - side]]
-        total = torch.zeros_like(counts[side]).index_add_(0, known[side], residual)
+        total = torch.zeros_like(counts[side]).scatter_add_(0, known[side], residual)
         biases[side] = total / (counts[side] + BIAS_PRIORS[side])
     return biases
+
+
+def _validate_range(index: Tensor, size: int, *, name: str, kind: str) -> None:
+    """Reject an index that is no user or no item, as ``kind`` says."""
+    is_invalid = (index < 0) | (index >= size)
+    hint = "number users and items each from 0, and put users first"
+    if is_exporting():
+        message = f"{name} holds an index of {kind}s that is out of range; {hint}"
+        check_tensor(~is_invalid.any(), message, may_synchronize=False)
+    elif is_invalid.any():
+        raise ValueError(
+            f"{name} holds {kind} {int(index[is_invalid][0]):,}, but the graph has "
+            f"{size:,} {kind}s; {hint}"
+        )
 
 
 def _validate_graph(graph: ProductGraph) -> ProductGraph:
@@ -287,5 +322,6 @@ def _validate_entry_count(count: int) -> None:
         raise ValueError(
             f"the filter would run on all {count:,} entries of the matrix, above the "
             f"limit of {MAX_RATING_MATRIX_ENTRIES:,}; to run it only at the queries, "
-            "use constant sparse factors, constant ratings and isotropic=False"
+            "use constant sparse factors, constant ratings and isotropic=False, "
+            "and do not export the model"
         )
