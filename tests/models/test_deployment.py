@@ -89,9 +89,9 @@ def compile_model(model, inputs, dynamic_shapes):
 )
 def test_traced_forecaster_is_right_at_every_batch_size(convert, options):
     model = build_forecaster(**options)
-    example = sample_forecaster_inputs(model, 2)
+    example = sample_forecaster_inputs(model, 3)
     run_traced = convert(model, example, get_dynamic_batch(example))
-    for batch_size in (5, 1):
+    for batch_size in (5, 2, 1):
         inputs = sample_forecaster_inputs(model, batch_size)
         assert_close(run_traced(**inputs), model(**inputs), rtol=1e-4, atol=1e-4)
     if convert is not export_to_onnx:  # ONNX has no assertion
