@@ -62,3 +62,15 @@ def test_backward_pass_uses_the_backend_of_the_forward_pass():
     with use_backend("torch"):
         y.backward(x.detach())
     assert_close(x.grad, multiply_stages(data) @ x)
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (1, 32), (2, 45)])
+@pytest.mark.parametrize("task_count", [2, 5, 40])
+def test_tasks_split_the_graphs_of_a_batch(shape, task_count, monkeypatch):
+    monkeypatch.setattr(KERNELS, "count_tasks", lambda _: task_count)
+    graphs = [get_fitted_graph(size) for size in (0, 9, 40, 0, 1, 23)]
+    w = torch.block_diag(*map(multiply_stages, graphs))
+    basis = read_basis(Batch.from_data_list(graphs))
+    x = torch.randn(shape[0], len(w), shape[1], dtype=torch.float64)
+    assert_close(basis.analyze(x), w.T @ x)
+    assert_close(basis.synthesize(x), w @ x)

@@ -32,6 +32,11 @@ from torch_geometric_product.nn._base import (
     is_lazy,
     materialize,
 )
+from torch_geometric_product.ops.knot_gain import (
+    KnotGain,
+    apply_knot_gain,
+    compute_knot_weights,
+)
 from torch_geometric_product.product.node_order import NodeOrder
 from torch_geometric_product.product.sharding import Sharding
 
@@ -205,13 +210,7 @@ class WaveletConv(Serializable, Layer):
         if self.filter != "spectral" and self.basis_checksum != basis.checksum:
             self.basis_checksum = basis.checksum  # at the first call only
 
-        def apply_gain(c: Tensor, sharding: Sharding) -> Tensor:
-            gain = self._compute_gain(basis, node_order, sharding)
-            if self.filter != "full":
-                return c * gain.to(c.dtype)
-            matrices = gain.unflatten(-1, self.weight.shape)
-            return torch.einsum("b...i,...io->b...o", c, matrices)
-
+        apply_gain = functools.partial(self._apply_gain, basis=basis, order=node_order)
         if self.filter != "full":
             signal = signal @ self.weight
         # With the whole axes first, a split moves to an axis that is transformed.
@@ -244,51 +243,68 @@ class WaveletConv(Serializable, Layer):
             return gain.unflatten(1, self.weight.shape)
         return gain
 
+    def _apply_gain(
+        self, c: Tensor, sharding: Sharding, *, basis: SpectralBasis, order: NodeOrder
+    ) -> Tensor:
+        """Apply g to the local coefficients ``c [batch, n₁, …, nₚ, C]``."""
+        if self.filter == "spectral" and self.filter_weight.dim() == 2:
+            factors = _list_local_axes(basis, sharding)
+            gain = KnotGain(
+                table=1 + self.filter_weight,
+                position=self._compute_positions(factors),
+                scale=self._compute_low_pass(factors).flatten(),
+            )
+            return apply_knot_gain(gain, c.flatten(1, -2)).reshape(c.shape)
+        dense = self._compute_gain(basis, order, sharding)
+        if self.filter != "full":
+            return c * dense.to(c.dtype)
+        matrices = dense.unflatten(-1, self.weight.shape)
+        return torch.einsum("b...i,...io->b...o", c, matrices)
+
     def _compute_gain(
         self, basis: SpectralBasis, order: NodeOrder, sharding: Sharding
     ) -> Tensor:
         """Return the local part of g, as ``[n₁, …, nₚ, out or 1 or in * out]``."""
-        index = [sharding.get_slice(dim) for dim in range(1, len(basis.axes) + 1)]
-        frequency = _compute_outer_sum(
-            [axis.frequency[i] for axis, i in zip(basis.axes, index, strict=True)]
-        )
-        low_pass = (1 + self.smoothing * frequency).reciprocal()
-        low_pass = low_pass.to(self.filter_weight.dtype)
+        factors = _list_local_axes(basis, sharding)
+        low_pass = self._compute_low_pass(factors)[..., None]
         if self.filter == "spectral":
-            factors = list(zip(basis.axes, index, strict=True))
-            return self._interpolate_knots(factors, low_pass)
+            gain = self._interpolate_knots(factors)
+            return low_pass * gain.view(*low_pass.shape[:-1], self.out_channels)
         gain = self.filter_weight + (self.weight if self.filter == "full" else 1)
         gain = order.to_canonical(gain.view(len(gain), -1))[0]
-        return low_pass[..., None] * gain[*index]
+        return low_pass * gain[*(index for _, index in factors)]
 
-    def _interpolate_knots(self, factors: list[_LocalAxis], scale: Tensor) -> Tensor:
-        """Return ``scale [n₁, …, nₚ]`` times ``1 + a`` at each wavelet and channel."""
-        gain = 1 + self.filter_weight
-        if self.num_factors == 1:  # scaling [knots, N] costs less than [N, out]
-            weight = self._compute_knot_weights(factors) * scale.flatten()
-            gain = weight.t() @ gain.flatten(0, -2)
-            return gain.view(*scale.shape, self.out_channels)
-        gain = gain[None]
-        for factor in factors:  # one at a time, which never builds [N, all knots]
-            weight = self._compute_knot_weights([factor])
+    def _compute_low_pass(self, factors: list[_LocalAxis]) -> Tensor:
+        """Return h, as ``[n₁, …, nₚ]``."""
+        frequency = _compute_outer_sum([axis.frequency[i] for axis, i in factors])
+        low_pass = (1 + self.smoothing * frequency).reciprocal()
+        return low_pass.to(self.filter_weight.dtype)
+
+    def _interpolate_knots(self, factors: list[_LocalAxis]) -> Tensor:
+        """Return ``1 + a`` for each wavelet and channel, in row-major order."""
+        groups = [factors]
+        if self.num_factors > 1:
+            groups = [[factor] for factor in factors]
+        gain = 1 + self.filter_weight[None]
+        for group in groups:  # one at a time, which never builds [N, all knots]
+            weight = compute_knot_weights(
+                self._compute_positions(group), self.num_knots
+            )
+            if self.use_level:
+                levels = [axis.compute_relative_level()[i] for axis, i in group]
+                level = _compute_outer_mean(levels)
+                weight = weight[:, None] * compute_knot_weights(level, _LEVEL_KNOTS)
+                weight = weight.flatten(0, 1)
             gain = gain.flatten(1).unflatten(1, (weight.size(0), -1))
-            gain = (weight.t() @ gain).flatten(0, 1)
-        return scale[..., None] * gain.view(*scale.shape, self.out_channels)
+            gain = (weight.t().to(self.filter_weight.dtype) @ gain).flatten(0, 1)
+        return gain
 
-    def _compute_knot_weights(self, factors: list[_LocalAxis]) -> Tensor:
-        """Return ``[knots, wavelets]``, for the mean frequency of these factors."""
+    def _compute_positions(self, factors: list[_LocalAxis]) -> Tensor:
+        """Map the mean frequency of these factors to the knots' range, from 0 to 1."""
         frequency = _compute_outer_mean([a.relative_frequency[i] for a, i in factors])
-        if self.log_knots:
-            position = (frequency / _KNOT_SHIFT).log1p() / math.log1p(2 / _KNOT_SHIFT)
-        else:
-            position = frequency / 2
-        weight = _compute_linear_weights(position, self.num_knots)
-        if self.use_level:
-            levels = [axis.compute_relative_level()[i] for axis, i in factors]
-            level = _compute_outer_mean(levels)
-            weight = weight[:, None] * _compute_linear_weights(level, _LEVEL_KNOTS)
-            weight = weight.flatten(0, 1)
-        return weight.to(self.filter_weight.dtype)
+        if not self.log_knots:
+            return frequency / 2
+        return (frequency / _KNOT_SHIFT).log1p() / math.log1p(2 / _KNOT_SHIFT)
 
     def _validate_basis(self, basis: object) -> SpectralBasis:
         if not isinstance(basis, SpectralBasis):
@@ -412,7 +428,6 @@ def _compute_outer_mean(values: Sequence[Tensor]) -> Tensor:
     return _compute_outer_sum(values).flatten() / len(values)
 
 
-def _compute_linear_weights(position: Tensor, count: int) -> Tensor:
-    """Return ``[count, positions]``: the weights of evenly spaced knots from 0 to 1."""
-    knots = torch.arange(count, dtype=position.dtype, device=position.device)
-    return (1 - (position * (count - 1) - knots[:, None]).abs()).clamp(min=0)
+def _list_local_axes(basis: SpectralBasis, sharding: Sharding) -> list[_LocalAxis]:
+    axes = enumerate(basis.axes, start=1)
+    return [(axis, sharding.get_slice(dim)) for dim, axis in axes]

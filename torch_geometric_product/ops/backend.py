@@ -54,9 +54,10 @@ class Backend(NamedTuple):
         gram: ``(left, right)`` gives ``left[s]ᵀ @ right[t]``, in the order
             ``[s, in, t, out]``.
         prepare_blocks: ``(blocks, device)`` gives the operands of the block product.
-            Without it, they are ``blocks.flatten()``.
+            Without it, they are the tensors of ``blocks``.
         block_matmul: ``(operands, x, transpose)`` gives ``W x`` or ``Wᵀ x``. Without
             it, the operands are a few merged matrices.
+        scale_rows: ``(gain, x, other)`` applies a ``KnotGain`` without building it.
         plan_filter: Returns a single kernel for a whole polynomial filter, or ``None``
             if it has none for this input.
     """
@@ -71,6 +72,7 @@ class Backend(NamedTuple):
     gram: Callable[[BasisTerms, BasisTerms], Tensor]
     prepare_blocks: Callable[[Blocks, torch.device], Any] | None = None
     block_matmul: Callable[[Any, Tensor, bool], Tensor] | None = None
+    scale_rows: Callable[..., tuple[Tensor, Tensor]] | None = None
     plan_filter: FilterPlanner | None = None
 
 
@@ -163,6 +165,7 @@ def _load_torch() -> Backend:
 @functools.cache
 def _load_numba() -> Backend:
     from torch_geometric_product.ops.block_matmul import _numba as block_kernels
+    from torch_geometric_product.ops.knot_gain import _numba as gain_kernels
     from torch_geometric_product.ops.polynomial_filter import _numba as filter_kernels
     from torch_geometric_product.ops.spmm import _numba as spmm_kernels
 
@@ -176,6 +179,7 @@ def _load_numba() -> Backend:
         project_channels=filter_kernels.project_channels,
         gram=filter_kernels.gram,
         block_matmul=block_kernels.block_matmul,
+        scale_rows=gain_kernels.scale_rows,
         plan_filter=filter_kernels.plan_filter,
     )
 

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
+from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import helper, kernel
 
 
@@ -57,53 +58,72 @@ def find_blocks(
     entries: EntryArrays,
     bounds: ndarray,
     last_stage: ndarray,
-    out: tuple[ndarray, ndarray, ndarray],
+    out: tuple[ndarray, ndarray, ndarray, ndarray],
 ) -> int:
     """Return the number of blocks, or -1 if the entries are invalid.
 
     ``entries`` is ``(row, col, stage)``. Graph g has the nodes and entries from
-    ``bounds[:, g]`` to ``bounds[:, g + 1]``. ``last_stage`` starts as -1.
-    ``out`` is ``(weight_ptr, node, node_ptr)``, each longer than the entries.
+    ``bounds[:, g]`` to ``bounds[:, g + 1]``. ``last_stage`` starts as -1. ``out`` is
+    ``(weight_ptr, node, node_ptr, stage)``, with room for a block for each entry.
     """
-    row, col, stage = entries
-    weight_ptr, node, node_ptr = out
-    count = e = weight_ptr[0] = node_ptr[0] = 0
+    _, col, stage = entries
+    weight_ptr, node, node_ptr, block_stage = out
+    weight_ptr[0] = node_ptr[0] = 0
+    e = 0
+    count = node_count = np.uint64(0)  # an unsigned index needs no test of its sign
+    one = np.uint64(1)
     for g in range(bounds.shape[1] - 1):
         first_node = bounds[0, g]
         end_node = bounds[0, g + 1]
         end = bounds[1, g + 1]
         while e < end:
-            m = 1
-            while e + m < end and row[e + m] == row[e] and stage[e + m] == stage[e]:
-                m += 1
-            if m * m > end - e or not _is_block(entries, e, m):
+            m = 2 if _is_pair(entries, e, end) else _measure_block(entries, e, end)
+            if m == 0:
                 return -1
+            s = simd.at(stage, e)
             for d in range(m):
-                i = col[e + d]
-                if not first_node <= i < end_node or last_stage[i] >= stage[e]:
+                i = simd.at(col, e + d)
+                if not first_node <= i < end_node or simd.at(last_stage, i) >= s:
                     return -1
-                node[node_ptr[count] + d] = i
-                last_stage[i] = stage[e]
+                last_stage[np.uint64(i)] = s
+                node[node_count] = i
+                node_count += one
             e += m * m
-            count += 1
+            block_stage[count] = s
+            count += one
             weight_ptr[count] = e
-            node_ptr[count] = node_ptr[count - 1] + m
-    return count
+            node_ptr[count] = node_count
+    return np.int64(count)
 
 
 @helper(forceinline=True)
-def _is_block(entries: EntryArrays, e: int, m: int) -> bool:
-    """Return whether m² entries fill a square in one stage."""
-    span = slice(e, e + m * m)
-    row = entries[0][span]
-    col = entries[1][span]
-    stage = entries[2][span]
-    if m == 2:  # most blocks, for which the vectorized loops take long to start
-        return (
-            row[0] == row[1] == col[0] == col[2]
-            and row[2] == row[3] == col[1] == col[3]
-            and stage[0] == stage[1] == stage[2] == stage[3]
-        )
+def _is_pair(entries: EntryArrays, e: int, end: int) -> bool:
+    """Return whether a 2 × 2 block, like most, starts at entry e."""
+    row, col, stage = entries
+    if e + 4 > end:
+        return False
+    u = simd.at(col, e)
+    v = simd.at(col, e + 1)
+    s = simd.at(stage, e)
+    mismatch = (simd.at(row, e) ^ u) | (simd.at(row, e + 1) ^ u)
+    mismatch |= (simd.at(row, e + 2) ^ v) | (simd.at(row, e + 3) ^ v)
+    mismatch |= (simd.at(col, e + 2) ^ u) | (simd.at(col, e + 3) ^ v)
+    for k in range(1, 4):
+        mismatch |= simd.at(stage, e + k) ^ s
+    return mismatch == 0
+
+
+@helper
+def _measure_block(entries: EntryArrays, e: int, end: int) -> int:
+    """Return the size of the square block that starts at entry e, or 0 if none does."""
+    row = entries[0][e:end]
+    col = entries[1][e:end]
+    stage = entries[2][e:end]
+    m = 1
+    while m < len(row) and row[m] == row[0] and stage[m] == stage[0]:
+        m += 1
+    if m * m > len(row):
+        return 0
     has_mismatch = False
     for k in range(m * m):
         has_mismatch |= stage[k] != stage[0]
@@ -112,7 +132,7 @@ def _is_block(entries: EntryArrays, e: int, m: int) -> bool:
         cols = col[a * m :]
         for b in range(m):
             has_mismatch |= (rows[b] != col[a]) | (cols[b] != col[b])
-    return not has_mismatch
+    return 0 if has_mismatch else m
 
 
 @kernel

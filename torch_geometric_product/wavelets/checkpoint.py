@@ -55,7 +55,7 @@ def pack_axis(axis: WaveletAxis) -> dict[str, Any]:
     return build_state(axis) | {
         "relative_frequency": axis.relative_frequency,
         "max_level": axis.max_level,
-        "graph_ptr": axis.blocks.graph_ptr,
+        "graph_ptr": axis.blocks.graph_ptr.copy(),
         "graph": axis.graph and tuple(axis.graph),
     }
 

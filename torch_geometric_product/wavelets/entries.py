@@ -33,26 +33,29 @@ class Entries(NamedTuple):
         weight_ptr = np.empty(len(self.weight) + 1, np.int64)
         node_ptr = np.empty_like(weight_ptr)
         node = np.empty_like(weight_ptr, np.int32)
+        stage = np.empty_like(self.stage)
         num_nodes = int(bounds[0, -1])
         count = kernels.find_blocks(
             entries=(*self.index, self.stage),
             bounds=bounds,
             last_stage=np.full(num_nodes, -1),
-            out=(weight_ptr, node, node_ptr),
+            out=(weight_ptr, node, node_ptr, stage),
         )
         if count < 0:
             raise_corrupted("wavelet_index and wavelet_stage do not list square blocks")
         weight_ptr.resize(count + 1, refcheck=False)  # in place, without a copy
         node_ptr.resize(count + 1, refcheck=False)
         node.resize(node_ptr[-1], refcheck=False)
+        stage.resize(count, refcheck=False)
+        block_bounds = np.array([bounds[0], weight_ptr.searchsorted(bounds[1])])
         return ops.Blocks(
             size=num_nodes,
             weight=torch.from_numpy(self.weight.copy()),
             weight_ptr=torch.from_numpy(weight_ptr),
             node=torch.from_numpy(node),
             node_ptr=torch.from_numpy(node_ptr),
-            stage=self.stage.take(weight_ptr[:-1]),
-            graph_ptr=bounds[0].copy(),
+            stage=stage,
+            bounds=torch.from_numpy(block_bounds),
         )
 
     def get_bounds(self, num_nodes: int) -> ndarray:

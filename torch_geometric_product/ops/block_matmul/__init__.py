@@ -26,7 +26,7 @@ def block_matmul(blocks: Blocks, x: Tensor, dim: int, transpose: bool) -> Tensor
         return block_matmul(blocks, x.reshape(shape), 1, transpose).view(x.shape)
     name = get_backend(x).name
     if name == "numba":
-        return _apply_kernel(x, transpose, name, *blocks.flatten())
+        return _apply_kernel(x, transpose, name, *blocks.flatten(), blocks.bounds)
     key = f"{name} {x.device}"
     if key != blocks.target:  # a test of blocks.operands would compile twice
         _prepare_once(blocks, name, x.device)
@@ -74,13 +74,14 @@ def _block_matmul(
     weight_ptr: Tensor,
     node: Tensor,
     node_ptr: Tensor,
-    by_stage: Tensor | None = None,
+    schedule: Tensor,
     stages: Tensor | None = None,
 ) -> Tensor:
+    """``schedule`` is ``Blocks.bounds`` for numba, and ``by_stage`` for Triton."""
     if x.numel() == 0:
         return x.new_empty(x.shape)
     dtype = get_accumulator_dtype(x.dtype)  # half precision would round at every stage
-    operands = weight.to(dtype), weight_ptr, node, node_ptr, by_stage, stages
+    operands = weight.to(dtype), weight_ptr, node, node_ptr, schedule, stages
     kernel: Any = load_backend(backend_name).block_matmul
     return kernel(operands, x.to(dtype).contiguous(), transpose).to(x.dtype)
 

@@ -1,5 +1,6 @@
 """The numba kernel that applies a sequence of dense blocks to a signal in place."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
 
 type Range = tuple[int, int]
+type _BlockArrays = tuple[ndarray, ndarray, ndarray, ndarray]  # of Blocks.flatten
 
 _MAX_LANES = 32
 _MAX_RUN = 256  # a power of 4
@@ -22,78 +24,115 @@ _BUFFER_ROW_BYTES = 128  # in a contiguous copy of some columns
 _BUFFER_VISITS = 16  # blocks on each row, from which such a copy saves time
 
 
-class _BlockArrays(NamedTuple):
-    weight: ndarray
-    weight_ptr: ndarray
-    node: ndarray
-    node_ptr: ndarray
+class _Task(NamedTuple):
+    """Samples, graphs and columns are independent. Graphs have rows and blocks."""
+
+    samples: Range
+    rows: Range
+    blocks: Range
+    columns: Range
 
 
 def block_matmul(operands: tuple[Tensor, ...], x: Tensor, transpose: bool) -> Tensor:
-    """Samples and columns are independent, so each task takes a block of them."""
-    outer_size, size, width = x.shape
-    arrays = _BlockArrays(*map(to_array, operands[:4]))
+    weight, weight_ptr, node, node_ptr, bounds = map(to_array, operands[:5])
+    _, size, width = x.shape
     source = to_array(x).reshape(-1)
     out = allocate(source.size, source.dtype)
-    scratch_size = _MAX_LANES * math.isqrt(len(arrays.weight))  # for the largest block
-    task_count = count_tasks(outer_size * math.ceil(width / 16) * len(arrays.weight))
-    sample_blocks = min(task_count, outer_size)
-    column_blocks = max(min(task_count, torch.get_num_threads()) // sample_blocks, 1)
-    block_width = math.ceil(width / column_blocks / _MIN_COLUMNS) * _MIN_COLUMNS
+    tasks = _list_tasks(x.shape, bounds, len(weight))
 
     # A buffer keeps wide rows in the cache, and pads narrow ones, which avoids masks.
-    padded_width = min(block_width, math.ceil(width / 8) * 8)
+    padded_width = math.ceil(tasks[0].columns[1] / 8) * 8
     buffer_width = min(_BUFFER_ROW_BYTES // out.itemsize, padded_width)
-    is_reused = len(arrays.node) > _BUFFER_VISITS * size
-    uses_buffer = width != buffer_width and (is_reused or width < _MIN_COLUMNS)
+    is_reused = len(node) > _BUFFER_VISITS * size
+    if width == buffer_width or not (is_reused or width < _MIN_COLUMNS):
+        buffer_width = 0
 
-    def run_block(index: int) -> None:
-        j, i = divmod(index, sample_blocks)
-        samples = i * outer_size // sample_blocks, (i + 1) * outer_size // sample_blocks
-        columns = j * block_width, min((j + 1) * block_width, width)
-        scratch = np.empty(scratch_size, out.dtype)
-        buffer = allocate(uses_buffer * size * buffer_width, out.dtype)
+    def run_task(index: int) -> None:
+        samples, rows, (first, end), columns = tasks[index]
+        span = slice(first, end + 1)
+        buffer = allocate((rows[1] - rows[0]) * buffer_width, out.dtype)
         buffer.fill(0)
-        signals = source, out, buffer, scratch
-        _multiply_blocks(arrays, transpose, *signals, size, width, samples, columns)
+        scratch = np.empty(_MAX_LANES * math.isqrt(len(weight)), out.dtype)
+        _multiply_blocks(
+            (weight, weight_ptr[span], node, node_ptr[span]),
+            transpose,
+            (source, out, buffer, scratch),
+            (size, width),
+            (samples, rows, columns),
+        )
 
-    run_tasks(run_block, sample_blocks * math.ceil(width / block_width))
+    run_tasks(run_task, len(tasks))
     return torch.from_numpy(out.reshape(x.shape))
+
+
+def _list_tasks(shape: torch.Size, bounds: ndarray, entry_count: int) -> list[_Task]:
+    """Split the samples, then the graphs, and the columns only for idle threads."""
+    outer_size, _, width = shape
+    task_count = count_tasks(outer_size * math.ceil(width / 8) * entry_count)
+    samples = _split_evenly(outer_size, task_count)
+    graphs = _split_evenly(bounds.shape[1] - 1, task_count // len(samples))
+    thread_count = min(task_count, torch.get_num_threads())
+    column_groups = _split_evenly(
+        math.ceil(width / _MIN_COLUMNS), thread_count // (len(samples) * len(graphs))
+    )
+    row_ptr, block_ptr = bounds.tolist()
+    return [
+        _Task(
+            samples=sample_range,
+            rows=(row_ptr[first], row_ptr[end]),
+            blocks=(block_ptr[first], block_ptr[end]),
+            columns=(left * _MIN_COLUMNS, min(right * _MIN_COLUMNS, width)),
+        )
+        for left, right in column_groups
+        for sample_range in samples
+        for first, end in graphs
+    ]
+
+
+def _split_evenly(size: int, count: int) -> list[Range]:
+    count = max(min(count, size), 1)
+    return list(itertools.pairwise(i * size // count for i in range(count + 1)))
 
 
 @kernel
 def _multiply_blocks(
     blocks: _BlockArrays,
     transpose: bool,
-    x: ndarray,
-    out: ndarray,
-    buffer: ndarray,
-    scratch: ndarray,
-    size: int,
-    width: int,
-    samples: Range,
-    columns: Range,
+    signals: tuple[ndarray, ndarray, ndarray, ndarray],
+    shape: tuple[int, int],
+    ranges: tuple[Range, Range, Range],
 ) -> None:
-    """Compute a block of ``W x`` or ``Wᵀ x``, for ``x [samples, size, width]``.
+    """Compute a part of ``W x`` or ``Wᵀ x``, for a flat ``x [samples, *shape]``.
 
     The blocks act on a copy of some columns in ``buffer``, or on ``out`` itself if
     ``buffer`` is empty.
     """
-    narrow, wide = simd.zeros(x, 1), simd.zeros(x, 2)
-    z, stride = (buffer, len(buffer) // size) if len(buffer) else (out, width)
+    x, out, buffer, scratch = signals
+    size, width = shape
+    samples, rows, columns = ranges
+    row_count = rows[1] - rows[0]
+    narrow = simd.zeros(x, 1)
+    wide = simd.zeros(x, 2)
+    z = buffer if len(buffer) else out
+    stride = len(buffer) // row_count if len(buffer) else width
     for sample in range(samples[0], samples[1]):
         for column in range(columns[0], columns[1], stride):
-            origin = sample * size * width + column
+            origin = (sample * size + rows[0]) * width + column
             count = min(columns[1] - column, stride)
-            start, padded = (0, (count + 7) & -8) if len(buffer) else (origin, count)
-            _copy_rows(x, origin, width, z, start, stride, size, count)
-            arguments = blocks, transpose, z, scratch, start, stride, padded
+            start = origin
+            padded = count
+            if len(buffer):
+                start = 0
+                padded = (count + 7) & -8
+            _copy_rows(x, origin, width, z, start, stride, row_count, count)
+            offset = start - rows[0] * stride  # of row 0, which z may not hold
+            arguments = blocks, transpose, z, scratch, offset, stride, padded
             if padded <= simd.lanes(narrow):
                 _apply_blocks(narrow, *arguments)
             else:
                 _apply_blocks(wide, *arguments)
             if len(buffer):
-                _copy_rows(z, start, stride, out, origin, width, size, count)
+                _copy_rows(z, start, stride, out, origin, width, row_count, count)
 
 
 @helper
@@ -109,7 +148,8 @@ def _copy_rows(
 ) -> None:
     zero = simd.zeros(source, 1)
     for row in range(row_count):
-        i, k = source_offset + row * source_stride, target_offset + row * target_stride
+        i = source_offset + row * source_stride
+        k = target_offset + row * target_stride
         simd.prefetch(source, i + 8 * source_stride)
         for j in range(0, count, simd.lanes(zero)):
             vector = simd.load(zero, source, i + j, count - j)
@@ -128,12 +168,14 @@ def _apply_blocks(
     count: int,
 ) -> None:
     weight, weight_ptr, node, node_ptr = blocks
-    block_count, lanes = node_ptr.size - 1, simd.lanes(zero)
-    zero_tile = simd.load_tile(zero, z, origin, 0, 0, count)
+    block_count = node_ptr.size - 1
+    lanes = simd.lanes(zero)
+    zero_tile = simd.load_tile(zero, z, 0, 0, 0, count)
     step = 0
     while step < block_count:
         block = step if transpose else block_count - 1 - step
-        first, first_entry = simd.at(node_ptr, block), simd.at(weight_ptr, block)
+        first = simd.at(node_ptr, block)
+        first_entry = simd.at(weight_ptr, block)
         m = simd.at(node_ptr, block + 1) - first
         if m == 2:  # a Givens rotation, like most blocks of the default basis
             run = _count_pairs(blocks, block, transpose)
@@ -143,7 +185,8 @@ def _apply_blocks(
         step += 1
         row_stride, column_stride = (1, m) if transpose else (m, 1)
         for j in range(0, count, lanes):
-            start, remaining = origin + j, count - j
+            start = origin + j
+            remaining = count - j
             if m <= simd.TILE_ROWS:  # all sums fit in registers
                 tile = zero_tile
                 for d in range(m):
@@ -172,12 +215,13 @@ def _count_pairs(blocks: _BlockArrays, block: int, forward: bool) -> int:
 
     Only if all their sizes are 2 can r blocks have 2r rows and 4r entries.
     """
+    _, weight_ptr, _, node_ptr = blocks
     run = _MAX_RUN
     while run > 1:
         start = block if forward else block + 1 - run
-        if 0 <= start < len(blocks.node_ptr) - run and (
-            blocks.node_ptr[start + run] - blocks.node_ptr[start] == 2 * run
-            and blocks.weight_ptr[start + run] - blocks.weight_ptr[start] == 4 * run
+        if 0 <= start < len(node_ptr) - run and (
+            node_ptr[start + run] - node_ptr[start] == 2 * run
+            and weight_ptr[start + run] - weight_ptr[start] == 4 * run
         ):
             break
         run //= 4
@@ -197,8 +241,10 @@ def _apply_pairs(
     count: int,
 ) -> None:
     """Apply a ``run`` of 2 × 2 blocks, without reading their offsets."""
-    weight, node, lanes = blocks.weight, blocks.node, simd.lanes(zero)
-    first, entry = simd.at(blocks.node_ptr, block), simd.at(blocks.weight_ptr, block)
+    weight, weight_ptr, node, node_ptr = blocks
+    lanes = simd.lanes(zero)
+    first = simd.at(node_ptr, block)
+    entry = simd.at(weight_ptr, block)
     direction, upper, lower = (1, 2, 1) if transpose else (-1, 1, 2)
     for _ in range(run):
         rows = (
@@ -211,7 +257,8 @@ def _apply_pairs(
             simd.at(weight, entry + lower),
             simd.at(weight, entry + 3),
         )
-        first, entry = first + 2 * direction, entry + 4 * direction
+        first += 2 * direction
+        entry += 4 * direction
         if count == lanes:  # the usual counts are unrolled, and need no masks
             _apply_pair(zero, entries, z, rows, 0, lanes)
         elif count == 2 * lanes:
@@ -232,8 +279,10 @@ def _apply_pair(
     count: int,
 ) -> None:
     """Multiply one vector of each of two ``rows`` by a row-major 2 × 2 block."""
-    a, b = rows[0] + column, rows[1] + column
-    x, y = simd.load(zero, z, a, count), simd.load(zero, z, b, count)
+    a = rows[0] + column
+    b = rows[1] + column
+    x = simd.load(zero, z, a, count)
+    y = simd.load(zero, z, b, count)
     new_x = simd.add_scaled(simd.add_scaled(zero, entries[0], x), entries[1], y)
     new_y = simd.add_scaled(simd.add_scaled(zero, entries[2], x), entries[3], y)
     simd.store(new_x, z, a, count)

@@ -168,13 +168,10 @@ def _list_stages(
     That is the CSR matrix of the rows ``target``, in which node i has index ``row[i]``.
     The host only sorts the blocks, and the device of ``row`` lists their entries.
     """
-    node_ptr = to_array(blocks.node_ptr)
-    # The blocks of a graph are contiguous, which is all that a binary search needs.
-    first_rows = to_array(blocks.node).searchsorted(blocks.graph_ptr.astype(np.int32))
-    block_counts = np.diff(node_ptr.searchsorted(first_rows))
+    block_counts = np.diff(to_array(blocks.bounds)[1])
     stage_count = int(blocks.stage.max()) + 1
     key = (stage_count * bucket).repeat(block_counts) + blocks.stage
-    sizes = np.diff(node_ptr).astype(float)
+    sizes = np.diff(to_array(blocks.node_ptr)).astype(float)
     row_counts = np.bincount(key, sizes).astype(int)
     entry_counts = np.bincount(key, sizes * sizes).astype(int)
     order = key.astype(np.min_scalar_type(len(row_counts))).argsort(kind="stable")

@@ -30,8 +30,8 @@ class Blocks:
         node_ptr: The offset of each block's coordinates, and the end of the last.
         stage: For each block, its stage. The blocks of a stage share no coordinate,
             and sorting by stage gives the same product.
-        graph_ptr: The bounds of W's diagonal blocks: the graphs of a batch. The blocks
-            of a graph are contiguous, and in the order of the graphs.
+        bounds: ``[2, G + 1]``, the offsets of the coordinates and of the blocks of each
+            graph of a batch. W is block diagonal.
         target: The key of the ``operands`` that exist before the first call, if any.
         operands: The results of ``Backend.prepare_blocks``, by backend and device.
     """
@@ -42,7 +42,7 @@ class Blocks:
     node: Tensor
     node_ptr: Tensor
     stage: ndarray
-    graph_ptr: ndarray
+    bounds: Tensor
     target: str | None = None
     operands: dict[str, Any] = dataclasses.field(default_factory=dict, init=False)
 
@@ -76,8 +76,13 @@ class Blocks:
             node=node,
             node_ptr=node_ptr,
             stage=np.unique(stage, return_inverse=True)[1],
-            graph_ptr=np.array([0, size]),
+            bounds=torch.from_numpy(np.array([[0, size], [0, len(stage)]])),
         )
+
+    @property
+    def graph_ptr(self) -> ndarray:
+        """The offsets of each graph's coordinates."""
+        return to_array(self.bounds)[0]
 
     def flatten(self) -> tuple[Tensor, ...]:
         """Return the tensors, since a torch operator cannot take a record."""
