@@ -58,8 +58,12 @@ def measure_graphs(directory):
                 graphs.fit_graph, directory, name, laplacian, matrix, use_cache=False
             )
             basis = WaveletBasis.from_data(data)
+            coefficients = basis.analyze(x)
+            frequency = basis.frequency[:, None]
             errors = (
-                graphs.compute_error(basis.filter(x, lambda f, t=t: 1 / (1 + t * f)), y)
+                graphs.compute_error(
+                    basis.synthesize(coefficients / (1 + t * frequency)), y
+                )
                 for t, y in exact.items()
             )
             sizes = len(data.wavelet_weight) / len(x), int(data.wavelet_stage.max()) + 1

@@ -38,6 +38,23 @@ LAPLACIANS = {
 }
 
 
+def load_ocean(directory):
+    """Return the grid of the Pacific without its land."""
+    land = np.load(directory / "SST/sst_pacific.npz")["land"]
+    graph = nx.grid_2d_graph(*land.shape)
+    graph.remove_nodes_from(map(tuple, np.argwhere(land).tolist()))
+    return from_networkx(graph)
+
+
+# Neither the fit nor the filter was tuned on these.
+HELD_OUT_LAPLACIANS = {
+    "Pacific": load_ocean,
+    "small world": lambda _: from_networkx(nx.watts_strogatz_graph(2000, 6, 0.02, 0)),
+    "random tree": lambda _: from_networkx(nx.random_labeled_tree(2000, seed=0)),
+    "13³ grid": lambda _: from_networkx(nx.grid_graph([13] * 3)),
+}
+
+
 def to_data(laplacian):
     """Return the unweighted graph of a Laplacian."""
     edges = (laplacian < 0).tocoo().coords

@@ -23,7 +23,9 @@ MODELS = {
     "GINE": {"basis": None, "local": True},
     "wavelets and GINE": {"basis": "default", "local": True, "smoothing": 20.0},
 }
-EPOCHS, BATCH_SIZE, ENTRIES_PER_NODE = 16, 32, 16
+EPOCHS = 16
+BATCH_SIZE = 32
+ENTRIES_PER_NODE = 16
 
 
 class PeptidesTask:
@@ -32,14 +34,16 @@ class PeptidesTask:
     metric = "test AP, %", 1
     compute_loss = staticmethod(F.binary_cross_entropy_with_logits)
 
-    def __init__(self, directory):
+    def __init__(self, directory, transform):
         with np.load(directory / "Peptides/peptides_func.npz") as file:
             keys = "x", "bonds", "bond_attr", "y", "num_nodes", "num_bonds"
             x, bonds, attr, y, nodes, edges = (
                 torch.tensor(file[k].astype(int)) for k in keys
             )
             self.index = [file[key] for key in ("train", "val", "test")]
-        self.out_channels, nodes, edges = y.size(1), nodes.tolist(), edges.tolist()
+        self.out_channels = y.size(1)
+        nodes = nodes.tolist()
+        edges = edges.tolist()
         parts = (
             encode_values(x).split(nodes),
             bonds.split(edges, 1),
@@ -55,7 +59,6 @@ class PeptidesTask:
             )
             for x, bonds, attr, y in zip(*parts, strict=True)
         ]
-        transform = MMFWavelets(entries_per_node=ENTRIES_PER_NODE)
         self.graphs = [transform(g) for g in tqdm(graphs, leave=False, disable=None)]
 
     def split_graphs(self, _seed):
@@ -77,7 +80,7 @@ def main(argv=None):
     parser = wavelet_utils.build_parser(__doc__)
     parser.add_argument("--channels", type=runner.parse_positive_int, default=48)
     args = parser.parse_args(argv)
-    task = PeptidesTask(args.data)
+    task = PeptidesTask(args.data, MMFWavelets(entries_per_node=ENTRIES_PER_NODE))
     directory = args.output / "peptides" / molecules.compute_task_checksum(task)
     build = functools.partial(
         molecules.build_model, task.graphs[0], out_channels=task.out_channels
@@ -85,7 +88,8 @@ def main(argv=None):
     count = wavelet_utils.count_parameters(
         build(args.channels, **MODELS["wavelets and GINE"])
     )
-    results, fit = [], functools.partial(molecules.train, task, args.device)
+    fit = functools.partial(molecules.train, task, args.device)
+    results = []
     protocol = {"epochs": args.epochs or EPOCHS, "batch_size": BATCH_SIZE}
     for seed in range(args.runs):
         for name, model in MODELS.items():

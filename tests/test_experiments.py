@@ -18,6 +18,7 @@ from experiments import (
     molecules,
     movielens,
     peptides,
+    peptides_controls,
     runner,
     traffic,
 )
@@ -138,6 +139,16 @@ def test_an_experiment_reports_each_model(experiment, arguments, data, capsys):
     assert run_and_list_rows(experiment, data, capsys, *arguments) == set(
         experiment.MODELS
     )
+
+
+def test_peptides_controls_search_and_report_each_model(data, capsys, monkeypatch):
+    monkeypatch.setattr(peptides_controls, "VALIDATION_COUNT", 2)
+    arguments = "--runs 2 --minutes 1e-6 --channels 4 --num-layers 1 --smoothing 2 20"
+    peptides_controls.main([str(data), "--output", str(data), *arguments.split()])
+    lines = capsys.readouterr().out.splitlines()
+    rows = {line.split(" | ")[0][2:] for line in lines if "±" in line}
+    assert rows == set(peptides_controls.MODELS)
+    assert any(line.startswith("wavelets and GINE, best of 2") for line in lines)
 
 
 @pytest.mark.parametrize(
