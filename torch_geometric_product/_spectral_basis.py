@@ -9,8 +9,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from torch_geometric_product._compat import ConstantsModule
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import ConstantsModule, to_array
 from torch_geometric_product._validation import to_tensor, validate_signal
 from torch_geometric_product.product.node_order import NodeOrder
 

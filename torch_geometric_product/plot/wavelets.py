@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import CenteredNorm
 from torch_geometric.data import Data
 
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._validation import MAX_PLOT_EDGES, validate_integer
 from torch_geometric_product.plot._positions import compute_node_positions
 from torch_geometric_product.wavelets import WaveletBasis

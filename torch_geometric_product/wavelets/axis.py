@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from torch_geometric_product import ops
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._migrations.wavelets import Axis  # noqa: F401 (pickles)
 from torch_geometric_product.ops.block_matmul.blocks import copy_to_device
 from torch_geometric_product.wavelets.laplacian import (

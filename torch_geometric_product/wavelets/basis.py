@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch_geometric.data import Data
 
-from torch_geometric_product._compat import suspend_tracing
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import suspend_tracing, to_array
 from torch_geometric_product._migrations.wavelets import (
     _fit_axes,  # noqa: F401 (pickles)
     migrate_basis,

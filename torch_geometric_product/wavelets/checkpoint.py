@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_geometric_product import ops
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._migrations.wavelets import fits_own_graph
 from torch_geometric_product.wavelets import storage
 from torch_geometric_product.wavelets.axis import WaveletAxis

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_geometric_product._compat import is_exporting, suspend_tracing
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import is_exporting, suspend_tracing, to_array
 from torch_geometric_product._spectral_basis import SpectralBasis, evaluate_response
 from torch_geometric_product.wavelets.axis import WaveletAxis
 from torch_geometric_product.wavelets.chebyshev import (

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from torch_geometric_product import ops
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._migrations.wavelets import FactorBasis  # noqa: F401
 from torch_geometric_product._spectral_basis import validate_entry_count
 from torch_geometric_product.mmf.matrix import sparse

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data
 
 from torch_geometric_product import ops
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._graph_io import (
     Edges,
     WeightKey,
     get_weight_key,
     read_graph,
 )
-from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product.wavelets._lazy import kernels
 from torch_geometric_product.wavelets.axis import WaveletAxis
 from torch_geometric_product.wavelets.entries import (

@@ -9,8 +9,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit import simd
-from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
 

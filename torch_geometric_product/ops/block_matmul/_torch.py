@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product.ops.block_matmul.blocks import Blocks, copy_to_device
 from torch_geometric_product.ops.matrix import Matrix, get_accumulator_dtype
 from torch_geometric_product.ops.spmm import plan_matrix, spmm

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product.ops.block_matmul.blocks import Blocks, copy_to_device
 from torch_geometric_product.ops.spmm._triton import (
     cdiv,

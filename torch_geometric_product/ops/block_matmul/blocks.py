@@ -10,7 +10,7 @@ from numpy import ndarray
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
