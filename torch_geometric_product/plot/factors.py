@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from numpy.typing import ArrayLike
 
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._validation import MAX_PLOT_EDGES
 from torch_geometric_product.plot._positions import compute_node_positions
 from torch_geometric_product.product import ProductGraph
@@ -35,10 +36,10 @@ def plot_factors(
             f"{MAX_PLOT_EDGES:,} of each can be drawn; use smaller factors"
         )
     data = graph.to_data().cpu()
-    edges = np.unique(np.sort(data.edge_index.t().numpy()), axis=0)
+    edges = np.unique(np.sort(to_array(data.edge_index.t())), axis=0)
     positions = compute_node_positions(pos, num_nodes, edges)
-    source, target = data.node_coord.numpy()[edges.T]
-    ax = plt.gca() if ax is None else ax
+    source, target = to_array(data.node_coord)[edges.T]
+    ax = ax or plt.gca()
     is_off_axis = (source != target).sum(axis=1) > 1
     if is_off_axis.any():
         lines = list(positions[edges[is_off_axis]])
