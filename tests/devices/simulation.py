@@ -113,6 +113,8 @@ def _list_operators(key):
             names.add(name)
     if key in ("CUDA", "MPS"):
         names.add("copy_")
+    if key == "MPS":  # a build without MPS selects these in place of its convolution
+        names |= {"convolution_overrideable", "convolution_backward_overrideable"}
     if key.endswith("CUDA"):  # only the dispatcher lists the generated kernels
         for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
             if name.startswith("aten::"):
@@ -245,6 +247,11 @@ def _call_cpu_kernel(operator, args, kwargs):
         grad_rows = grad.reshape(-1, grad.size(-1))
         grad_weight = grad_rows.t() @ x.reshape(-1, x.size(-1))
         return grad @ weight, grad_weight, grad_rows.sum(0)
+    if operator is aten.convolution_overrideable.default:
+        return aten.convolution(*args)
+    if operator is aten.convolution_backward_overrideable.default:
+        grad, x, weight, *options = args
+        return aten.convolution_backward(grad, x, weight, [grad.size(1)], *options)
     if operator is aten._softmax.default and args[2]:  # half_to_float
         return operator(args[0].float(), args[1], False)
     if operator is aten._softmax_backward_data.default:

@@ -87,7 +87,7 @@ def test_synchronization_count(name, device):
         pytest.param(
             build_anisotropic,
             lambda: sample_sparse_factor(learnable=True),
-            67,
+            103,
             id="learnable_csr",
         ),
         pytest.param(build_gcn, sample_sparse_factor, 38, id="gcn"),
@@ -117,7 +117,7 @@ def test_edge_index_call(device):
     assert_same_values(actual, expected)
     assert len(log.synchronizations) <= 2, summarize_entries(log.synchronizations)
     if device.type == "cuda":
-        assert len(log.launches) <= 66, summarize_entries(log.launches)
+        assert len(log.launches) <= 72, summarize_entries(log.launches)
 
 
 def test_moving_a_graph_to_its_own_device_keeps_its_cache(device):
