@@ -75,6 +75,13 @@ def suspend_tracing() -> Iterator[None]:
         yield
 
 
+def leave_inference_mode() -> contextlib.AbstractContextManager[None]:
+    """Return a context whose new tensors a later call may use with gradients."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return torch.inference_mode(False)
+
+
 def is_vectorized_gradient(grad: Tensor) -> bool:
     """Return whether ``grad`` is batched by ``jacobian(vectorize=True)``."""
     return torch._C._functorch.is_legacy_batchedtensor(grad)
@@ -110,7 +117,7 @@ def to_array(tensor: Tensor) -> np.ndarray:
     ``Tensor.numpy`` would make the storage non-resizable, and FSDP2 and PyG's
     reversible blocks free a tensor by resizing its storage.
     """
-    return np.from_dlpack(_DLPackExporter(tensor.resolve_neg()))  # type: ignore[arg-type]
+    return np.from_dlpack(_DLPackExporter(tensor))  # type: ignore[arg-type]
 
 
 def find_openmp_parallel() -> Callable[..., None] | None:
@@ -178,9 +185,15 @@ def check_tensor(condition: Tensor, message: str, may_synchronize: bool) -> None
 
     Where the host must not read the scalar, the device checks it instead.
     """
-    if is_tracing() or condition.is_meta or not (condition.is_cpu or may_synchronize):
+    if is_tracing():
         assert_on_device(condition, message)
-    elif not torch.func.debug_unwrap(condition).all():  # all samples of a vmap
+        return
+    if is_func_transform_active():  # the condition holds for all samples of a vmap
+        with suspend_tracing():
+            condition = torch.func.debug_unwrap(condition).all()
+    if condition.is_meta or not (condition.is_cpu or may_synchronize):
+        assert_on_device(condition, message)
+    elif not condition:
         raise ValueError(message)
 
 

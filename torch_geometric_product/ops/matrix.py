@@ -87,12 +87,12 @@ class CSRMatrix(NamedTuple):
         return CSRMatrix(value, CSRPattern(*indices[:3]), CSRPattern(*indices[3:]))
 
     def to_coo(self) -> COOMatrix:
-        row, col = (
-            pattern.col.long().scatter(
-                0, pattern.value_index.long(), pattern.col.long()
-            )
-            for pattern in (self.transposed_pattern, self.pattern)
+        ptr, col, value_index = (index.long() for index in self.pattern)
+        # Each entry's row is the number of rows that end at or before it.
+        ends = col.new_zeros(col.size(0) + 1).index_add(
+            0, ptr[1:], torch.ones_like(ptr[1:])
         )
+        row, col = (z.scatter(0, value_index, z) for z in (ends[:-1].cumsum(0), col))
         return COOMatrix(self.value, row, col)
 
 
@@ -124,6 +124,7 @@ def plan_matrix(
     *,
     offsets: tuple[int, ...] | None = None,
     allow_dense: bool = False,
+    is_temporary: bool = False,
 ) -> Callable[[Tensor], Matrix]:
     """Choose a format for the entries ``(row, col)``, without reading their values.
 
@@ -133,6 +134,8 @@ def plan_matrix(
         size: The number of rows.
         offsets: The sorted distinct values of ``col - row``, if there are only a few.
         allow_dense: Whether a NaN in one node may reach nodes that are not adjacent.
+        is_temporary: Whether the entries serve one call, which sorting them on a GPU
+            would not repay.
 
     Returns:
         A differentiable function from the entries' values to the matrix.
@@ -156,9 +159,17 @@ def plan_matrix(
         shape = len(offsets), size
         return lambda value: BandedMatrix(_scatter(value, index, shape), offsets)
     # torch's CSR tensors exist on few devices, and hold at most size² entries.
-    if is_tracing() or row.device.type not in ("cpu", "cuda") or len(row) > size**2:
+    has_csr = row.is_cpu or (row.is_cuda and not is_temporary)
+    if is_tracing() or not has_csr or row.size(0) > size**2:
         return lambda value: COOMatrix(value, row, col)
-    return _plan_csr(row, col, size)
+    if row.is_cpu:
+        return _plan_csr(row, col, size)
+    # cuSPARSE guarantees nothing for duplicate entries.
+    keys, entry_ids = (row * size + col).unique(return_inverse=True)
+    if keys.size(0) == row.size(0):
+        return _plan_csr(row, col, size)
+    fill_matrix = _plan_csr(keys // size, keys % size, size)
+    return lambda value: fill_matrix(_scatter(value, entry_ids, keys.shape))
 
 
 def _plan_csr(row: Tensor, col: Tensor, size: int) -> Callable[[Tensor], Matrix]:
@@ -175,10 +186,12 @@ def _is_dense_faster(backend: Backend, row: Tensor, size: int) -> bool:
     degree = row.size(0) / size
     if backend.name != "torch":
         return 64 <= size <= 4 * degree
-    return size <= (16 + 4 * degree if row.is_cpu else 192 + 16 * degree)
+    if row.is_cpu:
+        return size <= 16 + 4 * degree
+    return size <= 192 + 16 * degree
 
 
-def _scatter(value: Tensor, index: Tensor, shape: tuple[int, int]) -> Tensor:
+def _scatter(value: Tensor, index: Tensor, shape: tuple[int, ...]) -> Tensor:
     return value.new_zeros(math.prod(shape)).scatter_add(0, index, value).view(shape)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_geometric_product._compat import leave_inference_mode
 from torch_geometric_product._graph_io import is_learnable
 from torch_geometric_product._validation import validate_edge_weight
 
@@ -13,9 +14,7 @@ def copy_constant[T: (Tensor, Tensor | None)](tensor: T) -> T:
     """Copy a tensor unless it is learnable. The copy is no inference tensor."""
     if tensor is None or is_learnable(tensor):
         return tensor
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        return tensor.clone(memory_format=torch.contiguous_format)
-    with torch.inference_mode(False):
+    with leave_inference_mode():
         return tensor.clone(memory_format=torch.contiguous_format)
 
 

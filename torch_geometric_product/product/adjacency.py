@@ -5,6 +5,7 @@ one adjacency, and a learnable factor creates a new one for each call.
 """
 
 import abc
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from torch_geometric_product._compat import (
     is_func_transform_active,
     is_strict_tracing,
     is_tracing,
+    leave_inference_mode,
     suspend_tracing,
 )
 from torch_geometric_product._graph_io import Edges
@@ -23,6 +25,9 @@ from torch_geometric_product._validation import validate_edge_attr, validate_gra
 from torch_geometric_product.product.edges import select_columns
 
 type End = Literal["source", "target"]
+
+WELL_SCALED_RANGE = 1e-9, 1e9
+"""Weights for which no product of two degrees overflows or underflows in float32."""
 
 
 class Entries(NamedTuple):
@@ -56,9 +61,8 @@ class Cache:
             return self._results[key]
         if is_func_transform_active():  # its tensors must not outlive it
             return compute()
-        if self.is_persistent:
-            compute = torch.inference_mode(False)(compute)
-        self._results[key] = result = compute()
+        with leave_inference_mode() if self.is_persistent else contextlib.nullcontext():
+            self._results[key] = result = compute()
         return result
 
 
@@ -95,7 +99,7 @@ class EdgePattern:
         self.num_nodes = num_nodes
         self.split_ids = split_ids
         self.offsets = offsets
-        self.allows_dense = is_persistent
+        self.is_reused = is_persistent
         self.cache = Cache(is_persistent)
         if split_ids is not None:
             index = select_columns(index, split_ids[0])
@@ -106,12 +110,13 @@ class EdgePattern:
         """Find the self loops and the offsets, so that no layer has to read them."""
         split_ids = offsets = None
         if not index.is_meta:
-            differences = index[0] - index[1]
-            if not differences.all():
+            differences = torch.sub(*index.unbind())
+            distinct = _find_distinct(differences, ops.MAX_DIAGONALS + 1)
+            if distinct is not None and len(distinct - {0}) <= ops.MAX_DIAGONALS:
+                offsets = tuple(sorted(distinct - {0}))
+            if (distinct is None or 0 in distinct) and not differences.all():
                 is_loop = differences == 0
                 split_ids = (~is_loop).nonzero()[:, 0], is_loop.nonzero()[:, 0]
-            if len(differences) <= (ops.MAX_DIAGONALS + 1) * num_nodes:
-                offsets = _find_offsets(differences)
         return EdgePattern(
             index, num_nodes, split_ids=split_ids, offsets=offsets, is_persistent=True
         )
@@ -147,7 +152,12 @@ class EdgePattern:
             if offsets is not None:
                 offsets = tuple(sorted((0, *offsets)))
         return ops.plan_matrix(
-            row, col, self.num_nodes, offsets=offsets, allow_dense=self.allows_dense
+            row,
+            col,
+            self.num_nodes,
+            offsets=offsets,
+            allow_dense=self.is_reused,
+            is_temporary=not self.is_reused,
         )
 
 
@@ -165,7 +175,7 @@ class Adjacency(abc.ABC):
         lambda_max: The values of the ``lambda_max`` attribute that the user gave.
         mask: An ``Explainer``'s scale for each edge's message.
         label_fibers: Returns each node's fiber, if the nodes form several fibers.
-        is_nonnegative: Whether the weights are known not to be negative.
+        is_well_scaled: Whether all weights are known to be in ``WELL_SCALED_RANGE``.
     """
 
     num_nodes: int
@@ -178,7 +188,7 @@ class Adjacency(abc.ABC):
     lambda_max: tuple[float, ...] = ()
     mask: Tensor | None = None
     label_fibers: Callable[[], Tensor] | None = None
-    is_nonnegative = False
+    is_well_scaled = False
 
     @abc.abstractmethod
     def get_edges(self) -> Edges:
@@ -222,7 +232,7 @@ class Adjacency(abc.ABC):
             is_persistent=self.cache.is_persistent,
         )
         selection.mask = _select_rows(self.mask, edge_ids)
-        selection.is_nonnegative = self.is_nonnegative
+        selection.is_well_scaled = self.is_well_scaled
         return selection
 
     def get_operator(self, dtype: torch.dtype) -> ops.Matrix | None:
@@ -249,7 +259,7 @@ class SparseAdjacency(Adjacency):
         self.rank = pattern.rank
         self.device = pattern.index.device
         self.cache = Cache(is_persistent)
-        self.is_nonnegative = weight is None
+        self.is_well_scaled = weight is None
 
     def get_edges(self) -> Edges:
         return Edges(self.pattern.index, self.weight, self.num_nodes, self.attr)
@@ -445,19 +455,21 @@ def _promote(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _select_rows(values: Tensor | None, row_ids: Tensor) -> Tensor | None:
     if values is None:
         return None
+    if not is_tracing() and row_ids.numel() == 0:  # a view needs no launch
+        return values[:0]
     return values.index_select(0, row_ids)
 
 
-def _find_offsets(differences: Tensor) -> tuple[int, ...] | None:
-    """Return the sorted distinct non-zero values, or ``None`` if there are many."""
+def _find_distinct(values: Tensor, max_count: int) -> set[int] | None:
+    """Return the distinct values, or ``None`` if there are over ``max_count``."""
     # A sample rejects most graphs, and leaves few values of the others to be sorted.
-    sample = differences[:: len(differences) // 256 + 1]
-    offsets = set(sample.tolist()) - {0}
-    if len(offsets) <= ops.MAX_DIAGONALS and len(sample) < len(differences):
-        is_new = differences != 0
-        for offset in offsets:
-            is_new &= differences != offset
-        offsets.update(differences[is_new].unique()[: ops.MAX_DIAGONALS + 1].tolist())
-    if len(offsets) > ops.MAX_DIAGONALS:
+    step = values.numel() // 256 + 1
+    distinct = set(values[::step].tolist())
+    if len(distinct) <= max_count and step > 1:
+        is_new = torch.ones_like(values, dtype=torch.bool)
+        for value in distinct:
+            is_new &= values != value
+        distinct.update(values[is_new].unique()[: max_count + 1].tolist())
+    if len(distinct) > max_count:
         return None
-    return tuple(sorted(offsets))
+    return distinct

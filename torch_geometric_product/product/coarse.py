@@ -27,8 +27,6 @@ class CoarseFactor(Factor):
         cluster: The cluster of each of its nodes, numbered from 0 without gaps.
     """
 
-    _source: Factor
-
     def __init__(self, source: Factor, cluster: Tensor) -> None:
         index = cluster.new_empty(2, 0)
         indices = {"cluster": cluster}
@@ -37,7 +35,7 @@ class CoarseFactor(Factor):
             indices = {"fine_ids": fine_ids, "coarse_ids": coarse_ids}
         super().__init__(index, num_nodes=int(cluster.max()) + 1)
         self._indices = indices
-        object.__setattr__(self, "_source", source)
+        self._source = source
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

@@ -39,6 +39,8 @@ def build_chain(
 
 def select_columns(matrix: Tensor, column_ids: Tensor) -> Tensor:
     """Return ``matrix[:, column_ids]``, faster than ``index_select`` does on a CPU."""
+    if not torch.compiler.is_compiling() and column_ids.numel() == 0:
+        return matrix[:, :0]  # a view needs no launch
     return matrix.gather(1, column_ids.expand(matrix.size(0), -1))
 
 
@@ -98,15 +100,15 @@ def split_by_axis(edge_index: Tensor, coord: Tensor) -> list[AxisEdges]:
     It waits for the device once.
     """
     source, target = edge_index.unbind()
-    columns = coord.t().contiguous()
-    is_changed = select_columns(columns, source) != select_columns(columns, target)
+    end_coord = select_columns(coord.t(), edge_index.flatten())
+    is_changed = torch.ne(*end_coord.unflatten(1, edge_index.shape).unbind(1))
     change_count = is_changed.view(torch.uint8).sum(0, True, dtype=torch.uint8)
     is_loop = source == target
     classes = torch.cat(
         [is_changed & (change_count == 1), change_count > 1, is_loop[None]]
     )
     *sizes, off_axis_size, loop_count = classes.count_nonzero(1).tolist()
-    if sum(sizes) + off_axis_size + loop_count < len(source):
+    if sum(sizes) + off_axis_size + loop_count < source.numel():
         raise_off_axis_error(edge_index[:, ~classes.any(0)], coord)
     parts = []
     for is_member, size in zip(classes, sizes, strict=False):

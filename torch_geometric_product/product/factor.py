@@ -13,6 +13,7 @@ from torch_geometric_product._compat import (
     ConstantsModule,
     is_func_transform_active,
     is_tracing,
+    leave_inference_mode,
 )
 from torch_geometric_product._graph_io import (
     Edges,
@@ -122,7 +123,7 @@ class Factor(Serializable, ConstantsModule):
         index = self._arguments["edge_index"]
         self._pattern = None
         if index is not None:
-            with torch.inference_mode(False):
+            with leave_inference_mode():
                 self._pattern = EdgePattern.analyze(index, self._arguments["num_nodes"])
                 self._pattern.rank = rank_chain_nodes(self._pattern)
         self._sources: list[Source] = []
@@ -334,7 +335,10 @@ class Factor(Serializable, ConstantsModule):
                 "Factor(factor.edge_index, new_weight, factor.num_nodes), and a new "
                 "ProductGraph of it, or give the factor a Parameter to update"
             )
-        super().__setattr__(name, value)
+        if name.startswith("_") and name != "_attr":  # it is never registered
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
 
 class AnyLengthPath(Factor):
@@ -371,7 +375,7 @@ class AnyLengthPath(Factor):
         if path is None:
             if len(self._paths) >= _MAX_CACHED_LENGTHS:
                 self._paths.clear()
-            with torch.inference_mode(False):
+            with leave_inference_mode():
                 path = self._paths[length, device] = self._build_path(length, device)
         return path
 

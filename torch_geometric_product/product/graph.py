@@ -11,7 +11,7 @@ from torch.nn import ModuleList
 from torch_geometric.data import Batch, Data
 
 from torch_geometric_product._array_graph.projection import merge_columns
-from torch_geometric_product._compat import ConstantsModule
+from torch_geometric_product._compat import ConstantsModule, leave_inference_mode
 from torch_geometric_product._graph_io import Edges, Graph, WeightKey, is_float_vector
 from torch_geometric_product._migrations.graphs import migrate_product_graph
 from torch_geometric_product._serialization import Serializable, State
@@ -123,7 +123,7 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
         self._cache = Cache(is_persistent=True)
         if self._coord is not None:
             self._validate_fixed_shape("coord")
-            with torch.inference_mode(False):
+            with leave_inference_mode():
                 self._order_nodes(self._coord)
 
     def _order_nodes(self, coord: Tensor) -> None:
@@ -405,7 +405,10 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
                 f"a ProductGraph's {name} cannot be assigned; create a new one, as in "
                 "ProductGraph(*graph.factors, coord=coord), or call regroup"
             )
-        super().__setattr__(name, value)
+        if name.startswith("_"):  # it is never registered
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> State:
         # torch.load(weights_only=True) does not allow a ModuleList.

@@ -82,7 +82,7 @@ class NearProductGraph(ProductGraph):
                 "with edges of its own, call factorize(graph, approximate=True)"
             )
         if edges is not None:  # it is no submodule, so it has no state dict
-            object.__setattr__(self, "_own_edges", Factor(*edges))
+            self._own_edges = Factor(*edges)
         super().__init__(*factors, coord=to_tensor(coord, "coord"))
 
     def _order_nodes(self, coord: Tensor) -> None:

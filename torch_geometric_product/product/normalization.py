@@ -88,19 +88,25 @@ def compute_laplacian(adjacency: Adjacency, weight: Tensor, end: End) -> Entries
 def divide_by_degrees(adjacency: Adjacency, weight: Tensor, *ends: End) -> Entries:
     """``-D⁻¹ A`` for the target, or ``-D_in^-½ A D_out^-½`` for both ends."""
 
+    if adjacency.is_well_scaled:  # each end of an edge has a positive degree
+        degrees = [adjacency.gather(end, adjacency.sum_at(end, weight)) for end in ends]
+        if len(ends) == 1:
+            return Entries(-weight / degrees[0])
+        return Entries(-weight / (degrees[0] * degrees[1]).sqrt())
+
     def sum_magnitudes(weight: Tensor) -> dict[End, Tensor]:
-        if not adjacency.is_nonnegative or weight.requires_grad:
-            weight = weight.abs()
-        return {end: adjacency.sum_at(end, weight) for end in ends}
+        magnitude = weight.abs()
+        return {end: adjacency.sum_at(end, magnitude) for end in ends}
 
     # A CPU can read the degrees for free, and usually finds the safeguards unnecessary.
     if weight.is_cpu and not is_tracing() and not is_func_transform_active():
-        degrees = sum_magnitudes(weight)
-        if all(_are_degrees_in_range(adjacency, z) for z in degrees.values()):
-            return Entries(-_divide_weights(adjacency, weight, degrees))
+        sums = sum_magnitudes(weight)
+        if all(_are_degrees_in_range(adjacency, z) for z in sums.values()):
+            return Entries(-_divide_weights(adjacency, weight, sums))
     weight, _ = _stabilize(adjacency, weight, {end: end for end in ends})
-    degrees = {end: replace_zeros(z) for end, z in sum_magnitudes(weight).items()}
-    return Entries(-_divide_weights(adjacency, weight, degrees))
+    sums = sum_magnitudes(weight)
+    divisors = {end: torch.threshold(z, 0, math.inf) for end, z in sums.items()}
+    return Entries(-_divide_weights(adjacency, weight, divisors))
 
 
 def compute_sum(adjacency: Adjacency, weight: Tensor) -> Entries:
@@ -222,8 +228,10 @@ def _stabilize(
     adjacency: Adjacency, weight: Tensor, ends: Ends, *, loops: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Detach tiny degrees, and scale huge weights down so that no degree overflows."""
+    if adjacency.is_well_scaled:
+        return weight, loops
     weight, loops = detach_tiny_degrees(adjacency, weight, ends, loops=loops)
-    if adjacency.weight is None or weight.numel() == 0:
+    if weight.numel() == 0:
         return weight, loops
     limit = torch.finfo(weight.dtype).max * 2.0**-32
     scale = (weight.detach().abs().max() / limit).clamp(min=1)
@@ -257,7 +265,7 @@ def _divide_weights(
 
 
 def _check_degree(adjacency: Adjacency, degree: Tensor, conv_name: str) -> None:
-    if not adjacency.is_nonnegative:
+    if not adjacency.is_well_scaled:
         check_tensor(
             (degree >= 0).all(),
             f"{conv_name} takes the square root of each degree, but a factor's weights "

@@ -85,6 +85,8 @@ def polynomial_filter(
     else:
         values = [matrix.value for matrix in matrices]
         y = _Filter.apply(backend, polynomial, matrices, x, weight, bias, *values)
+    if dtype == compute_dtype:
+        return y
     return y.to(dtype)
 
 

@@ -43,6 +43,8 @@ def project_channels(
 def gram(left: BasisTerms, right: BasisTerms) -> Tensor:
     u = left.first.flatten(0, -2)
     v = right.first.flatten(0, -2)
+    if not u.is_cpu:
+        return u.t() @ v
     # BLAS divides a product's output among threads, and this output is small. Partial
     # sums over blocks of rows are parallel, and have smaller rounding errors.
     block_rows = max(_GRAM_ROWS, 8 * max(u.size(1), v.size(1)))

@@ -53,7 +53,7 @@ def sddmm(row: Tensor, col: Tensor, left: Tensor, right: Tensor) -> Tensor:
     # A traced SDDMM has no derivative, as it otherwise occurs only in backward passes.
     matrix = None
     if not is_tracing():
-        matrix = plan_matrix(row, col, left.size(0))(left[:0])
+        matrix = plan_matrix(row, col, left.size(0), is_temporary=True)(left[:0])
     if not isinstance(matrix, CSRMatrix):
         return (left[row] * right[col]).sum(1)
     return _apply_sddmm(matrix, left[None], right[None]).to(left.dtype)
@@ -79,7 +79,9 @@ def run_sddmm(backend: Backend, matrix: Matrix, left: Tensor, right: Tensor) -> 
     if left.numel() == 0 or matrix.value.numel() == 0:
         return torch.zeros_like(matrix.value)
     if isinstance(matrix, CSRMatrix):
-        return backend.sddmm(matrix.pattern, left, right)
+        if backend.name != "torch" or not _torch.needs_determinism(left):
+            return backend.sddmm(matrix.pattern, left, right)
+        return _torch.compute_value_gradient(matrix.to_coo(), left, right)
     return _torch.compute_value_gradient(matrix, left, right)
 
 

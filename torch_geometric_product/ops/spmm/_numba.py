@@ -55,7 +55,7 @@ def new_empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def build_csr(row: Tensor, col: Tensor, size: int) -> CSRPattern:
     ptr = np.zeros(size + 2, np.int32)
-    sorted_col, value_index = (np.empty(len(row), np.int32) for _ in range(2))
+    sorted_col, value_index = (np.empty(row.numel(), np.int32) for _ in range(2))
     _sort_by_row(to_flat_array(row), to_flat_array(col), ptr, sorted_col, value_index)
     return CSRPattern(*map(torch.from_numpy, (ptr[:-1], sorted_col, value_index)))
 

@@ -16,7 +16,11 @@ from torch_geometric_product._validation import (
     validate_edge_weight,
     validate_indices,
 )
-from torch_geometric_product.product.adjacency import EdgePattern, SparseAdjacency
+from torch_geometric_product.product.adjacency import (
+    WELL_SCALED_RANGE,
+    EdgePattern,
+    SparseAdjacency,
+)
 from torch_geometric_product.product.domains.base import check_device
 from torch_geometric_product.product.domains.flat import FlatDomain, FlatNodes
 from torch_geometric_product.product.edges import select_columns, split_by_axis
@@ -59,7 +63,7 @@ def read_edge_index_domain(
         validate_edge_attr(edge_attr, index.size(1)),
     )
     whole.mask = mask
-    whole.is_nonnegative = _check_values(index, whole.weight, num_nodes)
+    whole.is_well_scaled = _check_values(index, whole.weight, num_nodes)
     coord = _read_coord(node_coord, num_nodes, num_factors)
     check_device(x, coord.device, "node_coord")
     if batch is not None:
@@ -74,18 +78,28 @@ def read_edge_index_domain(
 
 
 def _check_values(index: Tensor, weight: Tensor | None, num_nodes: int) -> bool:
-    """Validate both tensors in one transfer. Return whether no weight is negative."""
+    """Validate both tensors, and return whether the weights are well scaled."""
     if index.numel() == 0:
         return True
-    summary = [*index.aminmax()]
+    extremes = [*index.aminmax()]
     if weight is not None:
-        lowest, highest = weight.detach().aminmax()
-        summary += [lowest >= 0, lowest > -math.inf, highest < math.inf]
-    low, high, *weight_flags = torch.stack(summary).tolist()
-    if low < 0 or high >= num_nodes or not all(weight_flags[1:]):
+        extremes += weight.detach().aminmax()
+    low, high, *weight_range = _read_scalars(extremes)
+    if low < 0 or high >= num_nodes or not all(map(math.isfinite, weight_range)):
         validate_edge_index(index, num_nodes)  # one of these names the cause
         validate_edge_weight(weight, index.size(1))
-    return all(weight_flags)
+    minimum, maximum = WELL_SCALED_RANGE
+    is_half = weight is not None and weight.dtype == torch.float16  # it overflows first
+    return not is_half and all(minimum <= value <= maximum for value in weight_range)
+
+
+def _read_scalars(scalars: list[Tensor]) -> list[float]:
+    """Return the values of scalars of any dtypes, with one transfer from a device."""
+    if scalars[0].is_cpu:
+        return [scalar.item() for scalar in scalars]
+    data = torch.cat([scalar.view(1).view(torch.uint8) for scalar in scalars]).cpu()
+    parts = data.split([scalar.itemsize for scalar in scalars])
+    return [z.view(s.dtype).item() for z, s in zip(parts, scalars, strict=True)]
 
 
 def _read_adj_t(
