@@ -13,8 +13,8 @@ myst_heading_anchors = 3
 autodoc_default_options = {
     "members": True,
     # These expose caches and private types.
-    "exclude-members": "edges, remember, get_matrix, select_loops, offsets, is_dense, "
-    "device, node_order, list_loops, layout, transform, compute_partner_logits",
+    "exclude-members": "edges, is_dense, device, node_order, get_node_order, "
+    "transform, compute_partner_logits",
 }
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"

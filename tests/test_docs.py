@@ -1,4 +1,4 @@
-"""Every Python block of the README and the manual runs, as do those of release 0.1."""
+"""Every Python block of the README and the manual runs, as do those of each release."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-RELEASE_COMMIT = "226aef2"
+RELEASE_COMMITS = ["226aef2", "71611d1"]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = {
     str(page.relative_to(ROOT)): blocks
@@ -32,10 +32,11 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     run_blocks(page, PAGES[page])
 
 
-def test_the_samples_of_the_first_release_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("commit", RELEASE_COMMITS)
+def test_the_samples_of_a_release_run(commit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     try:
-        pages = read_git("grep", "-l", "^```python", RELEASE_COMMIT, "--", "*.md")
+        pages = read_git("grep", "-l", "^```python", commit, "--", "*.md")
     except subprocess.CalledProcessError:
         pytest.skip("needs the git history")
     for page in pages.split():
