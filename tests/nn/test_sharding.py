@@ -227,6 +227,20 @@ def check_errors(mesh):
             function(shard)
 
 
+def check_graphs_that_differ_between_processes(mesh):
+    rank = mesh.get_local_rank()
+    x = distribute_tensor(torch.randn(2, *SHAPE, C), mesh, [Shard(1)])
+    chain = [Factor.path, Factor.cycle][rank](5)
+    weighted = Factor(Factor.path(5).edge_index, torch.full((8,), 1.0 + rank))
+    for factor in (chain, weighted):
+        graph = ProductGraph(factor, Factor.path(3))
+        with pytest.raises(ValueError, match="different values of the graph"):
+            AnisotropicConv(C, C)(x, graph)
+    basis = WaveletBasis.from_product(ProductGraph(chain, Factor.path(3)))
+    with pytest.raises(ValueError, match="different values of basis"):
+        WaveletConv(C, C)(x, basis)
+
+
 def check_two_mesh_dimensions(_):
     mesh = init_device_mesh("cpu", (2, 2))
     others = Shard(0), Shard(1), Shard(2), Replicate()
@@ -250,6 +264,7 @@ CHECKS = {
         check_distributed_parameters,
         check_computed_factor_of_distributed_parameters,
         check_errors,
+        check_graphs_that_differ_between_processes,
     ],
     3: [
         check_each_dimension,

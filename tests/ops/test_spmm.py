@@ -142,7 +142,9 @@ def test_format_follows_the_structure(name, size, degree, offsets, expected):
     )
     value = torch.randn(len(row))
     with use_backend(name):
-        matrix = ops.plan_matrix(row, col, size, offsets, allow_dense=True)(value)
+        matrix = ops.plan_matrix(row, col, size, offsets=offsets, allow_dense=True)(
+            value
+        )
         actual = ops.spmm(matrix, torch.eye(size), 0)
     assert isinstance(matrix, expected)
     assert_close(actual, scatter_dense(value, row, col, size))

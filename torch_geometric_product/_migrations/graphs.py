@@ -23,7 +23,7 @@ class InducedFactor:
 
 def migrate_factor(state: State) -> State:
     stored = {key: state.pop(key, None) for key in _FACTOR_KEYS if key in state}
-    index = stored.get("_index")
+    index: Any = stored.get("_index")
     size = stored["num_nodes"] or 1
     arguments = {
         "edge_index": index,
@@ -41,16 +41,16 @@ def migrate_factor(state: State) -> State:
             state["_learnable_names"] += (name,)
         else:
             arguments[name] = state.pop(attribute, None)
-    weight: Any = state["_parameters"].get("weight", state.get("weight"))
+    weight = state["_parameters"].get(
+        "weight", state.get("weight", arguments["weight"])
+    )
     if "_kept" in stored and _is_complete_matrix(weight, index, size):
         arguments["is_transposed"] = size > 1 and bool(index[0, 1])
         arguments["edge_index"] = None
-    if "directed" in stored or "query" in state["_parameters"]:
+    if weight is None and index is None:  # an AnyLengthPath or an AdaptiveFactor
         arguments["edge_index"] = torch.empty(2, 0, dtype=torch.long)
     if "directed" in stored:
         state["_is_directed"] = stored["directed"]
-    if weight is None:
-        weight = arguments["weight"]
     if arguments["edge_index"] is None and type(weight) is not Parameter:
         state["_anchor"] = torch.empty(0, device=weight.device)
     return state | {"_arguments": arguments}

@@ -5,13 +5,14 @@ from numpy import ndarray
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit.compile import fast_helper, fast_kernel
 from torch_geometric_product._jit.parallel import count_tasks, run_tasks
-from torch_geometric_product.ops.spmm._numba import CSRArrays, build_csr, to_csr_arrays
+from torch_geometric_product.ops.spmm._numba import build_csr, to_csr_arrays
 
 
-def sort_signal(index: Tensor, value: ndarray, size: int) -> CSRArrays:
+def sort_signal(index: Tensor, value: ndarray, size: int) -> CSR:
     """Return the matrix X that has two channels ``value [nnz, 2]`` at ``index``."""
     return to_csr_arrays(build_csr(index[0], index[1], size), value)
 
@@ -20,7 +21,7 @@ def sample_terms(
     left: csr_array,
     right: csr_array,
     *,
-    signal: CSRArrays,
+    signal: CSR,
     query: Tensor,
     counts: list[int],
 ) -> ndarray:
@@ -36,8 +37,8 @@ def sample_terms(
     left_count, right_count = counts
     sizes = left.shape[1], right.shape[1]
     value = signal.value
-    queries = CSRArrays(*map(to_array, build_csr(query[0], query[1], max(sizes))))
-    matrices = [CSRArrays(m.indptr, m.indices, m.data) for m in (left, right)]
+    queries = CSR(*map(to_array, build_csr(query[0], query[1], max(sizes))))
+    matrices = [CSR(m.indptr, m.indices, m.data) for m in (left, right)]
     out = np.zeros((query.size(1), right_count, 2 * left_count), value.dtype)
     row_count = left.shape[0] // left_count
     count = min(count_tasks(left.nnz * len(value) / sizes[0]), row_count)
@@ -53,10 +54,10 @@ def sample_terms(
 
 @fast_kernel
 def _sample_rows(
-    left: CSRArrays,
-    right: CSRArrays,
-    signal: CSRArrays,
-    queries: CSRArrays,
+    left: CSR,
+    right: CSR,
+    signal: CSR,
+    queries: CSR,
     scratch: ndarray,
     out: ndarray,
     rows: tuple[int, int],
@@ -65,11 +66,11 @@ def _sample_rows(
     _, right_count, width = out.shape
     for u in range(*rows):
         visit_count = _expand_row(left, signal, u, scratch, False)
-        for q in range(queries.ptr[u], queries.ptr[u + 1]):
+        for q in range(queries.row_ptr[u], queries.row_ptr[u + 1]):
             for b in range(right_count):
                 row = queries.col[q] * right_count + b
                 total = out[queries.value[q], b]
-                for k in range(right.ptr[row], right.ptr[row + 1]):
+                for k in range(right.row_ptr[row], right.row_ptr[row + 1]):
                     weight = right.value[k]
                     source = scratch[np.uint32(right.col[k])]
                     for c in range(0, width, 2):
@@ -82,18 +83,20 @@ def _sample_rows(
 
 
 @fast_helper
-def _expand_row(
-    left: CSRArrays, signal: CSRArrays, u: int, scratch: ndarray, clear: bool
-) -> int:
+def _expand_row(left: CSR, signal: CSR, u: int, scratch: ndarray, clear: bool) -> int:
     """Add row u of each ``L_a X``, or ``clear`` its entries. Return their number."""
     count = 0
     left_count = scratch.shape[1] // 2
     for a in range(left_count):
-        for k in range(left.ptr[u * left_count + a], left.ptr[u * left_count + a + 1]):
+        for k in range(
+            left.row_ptr[u * left_count + a], left.row_ptr[u * left_count + a + 1]
+        ):
             weight = left.value[k]
             v = left.col[k]
-            count += signal.ptr[v + 1] - signal.ptr[v]
-            for e in range(np.uint32(signal.ptr[v]), np.uint32(signal.ptr[v + 1])):
+            count += signal.row_ptr[v + 1] - signal.row_ptr[v]
+            for e in range(
+                np.uint32(signal.row_ptr[v]), np.uint32(signal.row_ptr[v + 1])
+            ):
                 target = scratch[np.uint32(signal.col[e]), 2 * a :]
                 if clear:
                     target[0] = target[1] = 0

@@ -107,7 +107,7 @@ def accept_dtensor[F: Callable[..., Tensor]](forward: F) -> F:
             return forward(layer, x, *args, **kwargs)
         from torch_geometric_product.nn._local_copies import run_with_local_copies
 
-        return run_with_local_copies(forward, layer, x, *args, **kwargs)  # type: ignore[arg-type]
+        return run_with_local_copies(forward, layer, x, *args, **kwargs)
 
     return wrapper  # type: ignore[return-value]
 

@@ -22,7 +22,7 @@ def list_sequence_paths(
     sequences: Sequence[AxisSequence], axis_of: Mapping[int | str, int]
 ) -> list[Path]:
     """Return one path for each sequence, with one conv in each step."""
-    paths = []
+    paths: list[Path] = []
     for sequence in sequences:
         axes = [axis_of[key] for key in sequence]
         steps = [((axis, axes[:i].count(axis)),) for i, axis in enumerate(axes)]

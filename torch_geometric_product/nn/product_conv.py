@@ -111,9 +111,7 @@ class ProductConv(Serializable, ProductLayer):
         super().__init__()
         self.order = validate_choice(order, "order", ("sum", "composition", "tree"))
         self.depth = validate_integer(depth, "depth", 1, MAX_DEPTH)
-        self.act = activation_resolver(act) if isinstance(act, str) else act
-        if not (self.act is None or callable(self.act)):
-            raise TypeError(f"act must be a name, a module or None, but is {act!r}")
+        self.act = _read_activation(act)
         self.names = tuple(convs) if isinstance(convs, Mapping | ModuleDict) else None
         if self.names is None and not isinstance(convs, list | tuple | ModuleList):
             raise TypeError(
@@ -199,7 +197,7 @@ class ProductConv(Serializable, ProductLayer):
         if others:
             y = torch.cat([y, *others], dim=-1)
         # No call reads it, and a compiler must not record the assignment as an effect.
-        vars(self)["out_channels"] = y.size(-1)
+        self.__dict__["out_channels"] = y.size(-1)
         return domain.from_canonical(y, x)
 
     def register_message_forward_hook(
@@ -343,6 +341,18 @@ class ProductConv(Serializable, ProductLayer):
         if self.off_axis:
             options += f", off_axis_conv={self.off_axis_conv}"
         return f"{type(self).__name__}({entries}, {options})"
+
+
+def _read_activation(act: Any) -> Callable[[Tensor], Tensor] | None:
+    message = f"act must be a name such as 'relu', a module or None, but is {act!r}"
+    if isinstance(act, str):
+        try:
+            return activation_resolver(act)
+        except ValueError:
+            raise ValueError(message) from None
+    if act is not None and not callable(act):
+        raise TypeError(message)
+    return act
 
 
 def _list_entry(entry: Any) -> list[Module]:

@@ -93,6 +93,7 @@ class ProductPool(Serializable, ConstantsModule):
     def _derive_attributes(self) -> None:
         graph = self.input_graph
         factors = list(graph.factors)
+        coarse: ProductGraph
         clusterings = {}
         for axis, value in self.clusters.items():
             if graph.shape[axis] is not None:  # a path of any length is unchanged

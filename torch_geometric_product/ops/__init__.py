@@ -10,6 +10,7 @@ from torch_geometric_product.ops.block_matmul import block_matmul, convert_block
 from torch_geometric_product.ops.block_matmul.blocks import Blocks
 from torch_geometric_product.ops.matrix import (
     MAX_DIAGONALS,
+    BandedMatrix,
     DenseMatrix,
     LowRankMatrix,
     Matrix,
@@ -23,6 +24,7 @@ from torch_geometric_product.ops.spmm import sddmm, spmm
 
 __all__ = [
     "MAX_DIAGONALS",
+    "BandedMatrix",
     "Blocks",
     "DenseMatrix",
     "LowRankMatrix",

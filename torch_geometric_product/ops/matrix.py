@@ -158,6 +158,12 @@ def plan_matrix(
         index = diagonal * size + row.minimum(col)
         shape = len(offsets), size
         return lambda value: BandedMatrix(_scatter(value, index, shape), offsets)
+    return _plan_portable(row, col, size, is_temporary=is_temporary)
+
+
+def _plan_portable(
+    row: Tensor, col: Tensor, size: int, *, is_temporary: bool
+) -> Callable[[Tensor], Matrix]:
     # torch's CSR tensors exist on few devices, and hold at most size² entries.
     has_csr = row.is_cpu or (row.is_cuda and not is_temporary)
     if is_tracing() or not has_csr or row.size(0) > size**2:

@@ -1,6 +1,6 @@
 """Reads the arguments of a ``Factor``, as an edge list or as a dense matrix."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 from numpy.typing import ArrayLike
@@ -66,7 +66,7 @@ def read_factor_arguments(
         arguments["is_transposed"] = source.transposed
         return arguments
     given = {"edge_weight": edge_weight, "num_nodes": num_nodes, "edge_attr": edge_attr}
-    overrides = {name: value for name, value in given.items() if value is not None}
+    overrides: Any = {name: value for name, value in given.items() if value is not None}
     if overrides:
         edges = read_edges(**(edges._asdict() | overrides))
     return _read_edge_list(edges, overrides.get("edge_weight", source.tensor))

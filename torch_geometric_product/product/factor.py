@@ -1,7 +1,7 @@
 """One factor of a Cartesian product."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from numpy.typing import ArrayLike
@@ -83,7 +83,7 @@ class Factor(Serializable, ConstantsModule):
     _arguments: FactorArguments  # with None in place of each learnable tensor
     _learnable_names: tuple[str, ...] = ()
     _anchor: Tensor | None = None  # has the device, if no tensor that moves does
-    _derived_names = ("_pattern", "_adjacency", "_sources")
+    _derived_names: ClassVar[tuple[str, ...]] = ("_pattern", "_adjacency", "_sources")
     _migrate_state = staticmethod(migrate_factor)
 
     def __init__(
@@ -305,7 +305,7 @@ class Factor(Serializable, ConstantsModule):
         if self._adjacency is not None:
             self._adjacency = self._build_adjacency(is_persistent=True)
 
-    def named_modules(  # type: ignore[override]
+    def named_modules(
         self, memo: set[Module] | None = None, prefix: str = "", *_: bool, **__: bool
     ) -> Iterator[tuple[str, Module]]:
         """List the factor once, however many graphs of a model share it.

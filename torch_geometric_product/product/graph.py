@@ -90,7 +90,7 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
 
     _coord: Tensor | None = None
     _subgraph_type: ClassVar[Any]  # NearProductGraph, a subclass
-    _derived_names = ("_shape", "_order", "_cache")
+    _derived_names: ClassVar[tuple[str, ...]] = ("_shape", "_order", "_cache")
     _migrate_state = staticmethod(migrate_product_graph)
 
     def __init__(

@@ -60,15 +60,20 @@ def polynomial_filter(
     is_fusable = len(matrices) == len(shifts)
     if not is_fusable and not polynomial.is_ordered:
         return _combine_fused_filters(polynomial, shifts, x, weight=weight, bias=bias)
-    backend = get_backend(x)
-    is_traced = is_tracing()
-    if (
-        not is_fusable
-        or is_func_transform_active()
-        or (is_traced and not _has_operator(backend, matrices))
-    ):
+    if not is_fusable or is_func_transform_active() or not _has_kernel(matrices, x):
         return evaluate_in_steps(polynomial, shifts, x, weight=weight, bias=bias)
+    return _run_kernel(polynomial, matrices, x, weight=weight, bias=bias)
 
+
+def _run_kernel(
+    polynomial: Polynomial,
+    matrices: Sequence[Matrix],
+    x: Tensor,
+    *,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    backend = get_backend(x)
     dtype = get_output_dtype(x)
     if bias is not None and bias.numel() != weight.size(2):  # kernels do not check it
         bias = bias.expand(weight.size(2))
@@ -80,7 +85,7 @@ def polynomial_filter(
         weight = weight.to(compute_dtype)
         if bias is not None:
             bias = bias.to(compute_dtype)
-    if is_traced:
+    if is_tracing():
         y = _TracedFilter.apply(x, weight, bias, polynomial, tuple(matrices))
     else:
         values = [matrix.value for matrix in matrices]
@@ -111,13 +116,14 @@ def _combine_fused_filters(
     The others run in steps. Their coefficients are fused filters in the matrices, so
     the backward pass saves no more than those do.
     """
-    variables = range(len(shifts))
-    fused = [v for v in variables if _is_fusable(shifts[v])]
-    unfused = [v for v in variables if v not in fused]
+    fused = [v for v, shift in enumerate(shifts) if _is_fusable(shift)]
+    unfused = [v for v in range(len(shifts)) if v not in fused]
     schedule = build_schedule(polynomial.select_variables(unfused), 0)
+    target_terms: dict[int, list[int]] = {}
+    for term, (_, target) in enumerate(schedule.terms):
+        target_terms.setdefault(target, []).append(term)
     targets = {}
-    for target in sorted({target for _, target in schedule.terms}):
-        terms = [t for t, (_, j) in enumerate(schedule.terms) if j == target]
+    for target, terms in target_terms.items():
         powers = tuple(polynomial.powers[t] for t in terms)
         targets[target] = polynomial_filter(
             polynomial._replace(powers=powers).select_variables(fused),
@@ -126,11 +132,10 @@ def _combine_fused_filters(
             weight=torch.stack([weight[t] for t in terms]),
             bias=bias if target == 0 else None,
         )
-    needs_bias = 0 not in targets
     run_steps(schedule.clenshaw, [shifts[v] for v in unfused], targets)
-    if needs_bias and bias is not None:
-        return targets[0] + bias.to(targets[0].dtype)
-    return targets[0]
+    if bias is None or 0 in target_terms:
+        return targets[0]
+    return targets[0] + bias.to(targets[0].dtype)
 
 
 def _plan_kernel(
@@ -218,9 +223,11 @@ def _differentiate_steps(
     return [x_grad, weight_grad, *map(value_grads.get, range(len(values)))]
 
 
-def _has_operator(backend: Backend, matrices: Sequence[Matrix]) -> bool:
-    """Return whether a traced program calls the kernel, rather than inlining steps."""
-    return backend.name != "torch" and all(
+def _has_kernel(matrices: Sequence[Matrix], x: Tensor) -> bool:
+    """A traced program calls a kernel only for constant CSR matrices."""
+    if not is_tracing():
+        return True
+    return get_backend(x).name != "torch" and all(
         isinstance(matrix, CSRMatrix) and not matrix.value.requires_grad
         for matrix in matrices
     )

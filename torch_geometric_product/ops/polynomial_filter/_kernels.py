@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from numpy import ndarray
 
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import helper, kernel
 from torch_geometric_product.ops.spmm._numba import (
-    CSRArrays,
     Operands,
     Range,
     spmm_block,
@@ -118,8 +118,11 @@ def filter_tiles(
     """
     x, expanded, bias, out, cotangent = signals
     source_count, c_in, width = weight.shape
-    weights, no_bias, c_out = weight.reshape(-1), bias[:0], out_channels
-    sources, targets = scratch, scratch[source_count * capacity :]
+    weights = weight.reshape(-1)
+    no_bias = bias[:0]
+    c_out = out_channels
+    sources = scratch
+    targets = scratch[source_count * capacity :]
     for t in range(len(bounds) - 1):
         start, stop = tile = bounds[t], bounds[t + 1]
         rows = stop - start
@@ -181,7 +184,8 @@ def add_gradients(
 ) -> None:
     """Add each task's sums to ``weight_grad [terms, out, in]`` and ``row_sum``."""
     _, c_out, c_in = weight_grad.shape
-    blocks, size = weight_grad.reshape(-1), c_out * c_in
+    blocks = weight_grad.reshape(-1)
+    size = c_out * c_in
     for task in gradients:
         for t in range(len(terms)):
             source, target = terms[t]
@@ -244,9 +248,7 @@ def _run_steps(
     for s in range(len(steps)):
         variable, source, target, scale, accumulate, sub = steps[s]
         first_ptr, size, first, stride = layout[variable]
-        matrix = CSRArrays(
-            ptr[first_ptr : first_ptr + size + 1], col[first:], value[first:]
-        )
+        matrix = CSR(ptr[first_ptr : first_ptr + size + 1], col[first:], value[first:])
         out = signals[target * signal_stride :]
         operands = Operands(
             x=signals[source * signal_stride :],
@@ -254,7 +256,8 @@ def _run_steps(
             sub=signals[sub * signal_stride :] if sub >= 0 else out[:0],
             out=out,
         )
-        rows, columns = (tile[0] // stride, tile[1] // stride), (0, stride * channels)
+        rows = (tile[0] // stride, tile[1] // stride)
+        columns = (0, stride * channels)
         spmm_block(
             matrix, float(scale), operands, stride * row_stride, rows, columns, rows[0]
         )
@@ -269,7 +272,9 @@ def _matmul(
     BLAS would start threads of its own, and at 8 to 64 channels it spends as long on
     packing its operands as on multiplying them.
     """
-    narrow, wide, j = simd.zeros(a, 1), simd.zeros(a, 2), 0
+    narrow = simd.zeros(a, 1)
+    wide = simd.zeros(a, 2)
+    j = 0
     while shape.n - j > simd.lanes(narrow):
         _multiply_panel(wide, a, b[j:], c[j:], shape, shape.n - j, accumulate)
         j += simd.lanes(wide)
@@ -326,7 +331,8 @@ def _copy_rows(
 @helper
 def _add_rows(x: ndarray, total: ndarray) -> None:
     """Add all rows of ``x`` to ``total``."""
-    zero, width = simd.zeros(x, 2), total.size
+    zero = simd.zeros(x, 2)
+    width = total.size
     for j in range(0, width, simd.lanes(zero)):
         part = zero
         for start in range(j, x.size, width):

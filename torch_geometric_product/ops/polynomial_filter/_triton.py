@@ -100,9 +100,12 @@ def project_kernel(
 def gram(left: BasisTerms, right: BasisTerms) -> Tensor:
     if left.first.dtype == torch.float64:
         return _torch.gram(left, right)
-    in_channels, out_channels = left.first.size(-1), right.first.size(-1)
-    sources, targets = len(left.rest) + 1, len(right.rest) + 1
-    height, width = sources * in_channels, targets * out_channels
+    in_channels = left.first.size(-1)
+    out_channels = right.first.size(-1)
+    sources = len(left.rest) + 1
+    targets = len(right.rest) + 1
+    height = sources * in_channels
+    width = targets * out_channels
     block_height, block_width = (next_power_of_2(n, 16, 64) for n in (height, width))
     block_count = cdiv(height, block_height) * cdiv(width, block_width)
     row_count = left.first.numel() // in_channels
@@ -150,7 +153,8 @@ def gram_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     """Compute a block of ``leftᵀ @ right`` over ``step_count * ROWS`` rows."""
-    program, part = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    program = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1).to(tl.int64)
     column_blocks = tl.cdiv(TARGETS * OUT, WIDTH)
     i = program // column_blocks * HEIGHT + tl.arange(0, HEIGHT)
     j = program % column_blocks * WIDTH + tl.arange(0, WIDTH)

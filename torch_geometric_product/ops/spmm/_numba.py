@@ -8,6 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import helper, kernel
@@ -21,14 +22,6 @@ _SMALL_SIGNAL = 2**13  # elements for which planning tasks would outlast the pro
 _SDDMM_COLUMNS = 1024  # summed at a time: this bounds cache misses and rounding errors
 
 
-class CSRArrays(NamedTuple):
-    """A CSR matrix whose values are in the order of its entries."""
-
-    ptr: ndarray
-    col: ndarray
-    value: ndarray
-
-
 class Operands(NamedTuple):
     """The flat signals of ``out = scale * matrix @ x + add - sub``. Empty means 0."""
 
@@ -38,9 +31,9 @@ class Operands(NamedTuple):
     out: ndarray
 
 
-def to_csr_arrays(pattern: CSRPattern, value: ndarray) -> CSRArrays:
+def to_csr_arrays(pattern: CSRPattern, value: ndarray) -> CSR:
     ptr, col, value_index = pattern
-    return CSRArrays(ptr.numpy(), col.numpy(), value.take(value_index.numpy(), axis=0))
+    return CSR(ptr.numpy(), col.numpy(), value.take(value_index.numpy(), axis=0))
 
 
 def to_flat_array(tensor: Tensor) -> ndarray:
@@ -73,7 +66,8 @@ def _sort_by_row(
         ptr[i] += ptr[i - 1]
     for k in range(row.size):
         position = ptr[row[k] + 1]
-        sorted_col[position], value_index[position] = col[k], k
+        sorted_col[position] = col[k]
+        value_index[position] = k
         ptr[row[k] + 1] = position + 1
 
 
@@ -97,11 +91,10 @@ def spmm(
     launch_spmm(arrays, scale, operands, x.size(2))
 
 
-def launch_spmm(
-    matrix: CSRArrays, scale: float, operands: Operands, width: int
-) -> None:
+def launch_spmm(matrix: CSR, scale: float, operands: Operands, width: int) -> None:
     """Divide the signal into blocks of rows and columns, and run a task for each."""
-    size, row_count = len(matrix.ptr) - 1, operands.x.size // width
+    size = len(matrix.row_ptr) - 1
+    row_count = operands.x.size // width
     if operands.x.size <= _SMALL_SIGNAL and len(matrix.col) <= _SMALL_SIGNAL:
         spmm_block(matrix, float(scale), operands, width, (0, row_count), (0, width), 0)
         return
@@ -123,7 +116,7 @@ def launch_spmm(
 
 @kernel
 def spmm_block(
-    matrix: CSRArrays,
+    matrix: CSR,
     scale: float,
     operands: Operands,
     width: int,
@@ -132,7 +125,8 @@ def spmm_block(
     first_row: int,
 ) -> None:
     """Compute a block of ``[outer_size * n, width]``, stored from ``first_row`` on."""
-    one, two = simd.zeros(operands.x, 1), simd.zeros(operands.x, 2)
+    one = simd.zeros(operands.x, 1)
+    two = simd.zeros(operands.x, 2)
     four = simd.zeros(operands.x, 4)
     if width <= simd.lanes(one):
         _spmm_block(one, matrix, scale, operands, width, rows, columns, first_row)
@@ -145,7 +139,7 @@ def spmm_block(
 @helper
 def _spmm_block(
     zero: simd.Vector,
-    matrix: CSRArrays,
+    matrix: CSR,
     scale: float,
     operands: Operands,
     width: int,
@@ -179,7 +173,7 @@ def sddmm(pattern: CSRPattern, left: Tensor, right: Tensor) -> Tensor:
     outer_size, size, width = left.shape
     ptr, col, value_index = (index.numpy() for index in pattern)
     signals = to_flat_array(left), to_flat_array(right)
-    products = CSRArrays(ptr, col, np.zeros(len(col), signals[0].dtype))
+    products = CSR(ptr, col, np.zeros(len(col), signals[0].dtype))
     count = min(count_tasks(outer_size * math.ceil(width / 16) * len(col)), size)
 
     def run_block(i: int) -> None:
@@ -194,7 +188,7 @@ def sddmm(pattern: CSRPattern, left: Tensor, right: Tensor) -> Tensor:
 
 @kernel
 def _sddmm_block(
-    out: CSRArrays, left: ndarray, right: ndarray, width: int, rows: Range
+    out: CSR, left: ndarray, right: ndarray, width: int, rows: Range
 ) -> None:
     """Add ``<left[:, i], right[:, j]>`` to each entry (i, j) of ``rows``."""
     ptr, col, value = out
@@ -204,7 +198,8 @@ def _sddmm_block(
             stop = min(first + _SDDMM_COLUMNS, width)
             for i in range(rows[0], rows[1]):
                 for k in range(ptr[i], ptr[i + 1]):
-                    u, v = origin + i * width, origin + simd.at(col, k) * width
+                    u = origin + i * width
+                    v = origin + simd.at(col, k) * width
                     total = zero
                     for j in range(first, stop, simd.lanes(zero)):
                         factor = simd.load(zero, left, u + j, stop - j)

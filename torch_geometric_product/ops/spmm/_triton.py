@@ -71,7 +71,8 @@ def spmm_kernel(
 ) -> None:
     """Compute ``out = SCALE * matrix @ x + add - sub`` on one block."""
     # Consecutive programs share their columns, so their operands are in the cache.
-    program, row_blocks = tl.program_id(0), tl.cdiv(size, ROWS)
+    program = tl.program_id(0)
+    row_blocks = tl.cdiv(size, ROWS)
     node = ((program % row_blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     width = width.to(tl.int64) * ALIGNMENT
     column_block = (program // row_blocks).to(tl.int64)
@@ -79,7 +80,8 @@ def spmm_kernel(
     entry = tl.load(ptr + node, node < size, 0)
     end = tl.load(ptr + node + 1, node < size, 0)
 
-    offset, mask = node * width + origin, (node < size) & column_mask
+    offset = node * width + origin
+    mask = (node < size) & column_mask
     total = tl.zeros((ROWS, COLUMNS), value.dtype.element_ty)
     if add is not None:
         total += tl.load(add + offset, mask, 0).to(total.dtype)
@@ -97,7 +99,8 @@ def spmm_kernel(
 
 def sddmm(pattern: CSRPattern, left: Tensor, right: Tensor) -> Tensor:
     outer_size, size, width = left.shape
-    entry_count, length = len(pattern.col), outer_size * width
+    entry_count = len(pattern.col)
+    length = outer_size * width
     entries, columns = _choose_block_shape(length)
     steps = next_power_of_2(cdiv(length, columns), 1, _SDDMM_STEPS)
     # Partial sums, unlike atomic additions, give the same result in every run.
@@ -139,9 +142,11 @@ def sddmm_kernel(
     STEPS: tl.constexpr,
 ) -> None:
     """Compute one partial sum of ``<left[:, i], right[:, j]>`` for a few entries."""
-    program, entry_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(entry_count, ENTRIES)
+    program = tl.program_id(0).to(tl.int64)
+    entry_blocks = tl.cdiv(entry_count, ENTRIES)
     entry = program % entry_blocks * ENTRIES + tl.arange(0, ENTRIES)
-    part, entry_mask = program // entry_blocks, entry < entry_count
+    part = program // entry_blocks
+    entry_mask = entry < entry_count
     i = tl.load(row + entry, entry_mask, 0).to(tl.int64)[:, None]
     j = tl.load(col + entry, entry_mask, 0).to(tl.int64)[:, None]
 
