@@ -160,3 +160,15 @@ def test_path_of_any_length_releases_its_cache_with_the_graph():
     assert expected < count_patterns() <= expected + 16
     del graph
     assert count_patterns() == expected
+
+
+def test_reassigned_computed_weight_is_checked_against_its_own_parameter():
+    first = Parameter(torch.ones(16))
+    second = Parameter(torch.ones(16))
+    factor = Factor(INDEX, 2 * first)
+    factor.weight = 3 * second
+    first.data += 1
+    assert_close(factor.edge_weight, torch.full((16,), 3.0))
+    second.data[:2] += torch.tensor([1.0, -1.0])  # which keeps the sum
+    with pytest.raises(ValueError, match="in every forward pass"):
+        factor.edges()

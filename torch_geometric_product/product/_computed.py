@@ -46,8 +46,10 @@ class Source:
             check_tensor(is_equal.all(), _MESSAGE, may_synchronize=False)
 
 
-def find_sources(result: Tensor) -> list[Source]:
+def find_sources(result: Tensor | None) -> list[Source]:
     """Search the autograd graph breadth first."""
+    if result is None:
+        return []
     sources: list[Source] = []
     queue = collections.deque([result.grad_fn])
     visited = set()

@@ -126,13 +126,16 @@ class Factor(Serializable, ConstantsModule):
             with leave_inference_mode():
                 self._pattern = EdgePattern.analyze(index, self._arguments["num_nodes"])
                 self._pattern.rank = rank_chain_nodes(self._pattern)
+        self._record_sources()
+        self._adjacency = None
+        if not self._learnable_names:
+            self._adjacency = self._build_adjacency(is_persistent=True)
+
+    def _record_sources(self) -> None:
         self._sources: list[Source] = []
         if not is_tracing() and not is_func_transform_active():
             for name in self._learnable_names:
                 self._sources += find_sources(self._get_value(name))
-        self._adjacency = None
-        if not self._learnable_names:
-            self._adjacency = self._build_adjacency(is_persistent=True)
 
     @classmethod
     def from_graph(cls, graph: Graph, weight: WeightKey = None) -> Self:
@@ -337,8 +340,10 @@ class Factor(Serializable, ConstantsModule):
             )
         if name.startswith("_") and name != "_attr":  # it is never registered
             object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
+            return
+        super().__setattr__(name, value)
+        if name == "weight":
+            self._record_sources()
 
 
 class AnyLengthPath(Factor):

@@ -191,7 +191,10 @@ class TiledFilter(NamedTuple):
         dtype = weight.dtype
         _, c_in, c_out = weight.shape
         needs_gradient = totals is not None
-        values = np.concatenate([signals.x[:0], *self.values])
+        if len(self.values) == 1:
+            values = self.values[0]
+        else:
+            values = np.concatenate([signals.x[:0], *self.values])
         build_launch: Callable[..., _Launch] = _build_launch
         if signals.x.size + values.size <= _LARGE_TILE and self.graph_starts is None:
             build_launch = _build_small_launch
