@@ -1,6 +1,7 @@
 """Product-graph convolutions, Cartesian factorization and MMF wavelets for PyG."""
 
 from torch_geometric_product.factorization import factorize
+from torch_geometric_product.fourier import FourierBasis
 from torch_geometric_product.mmf import fit_mmf
 from torch_geometric_product.ops import use_backend
 from torch_geometric_product.product import (
@@ -14,6 +15,7 @@ from torch_geometric_product.wavelets import WaveletBasis
 __all__ = [
     "AdaptiveFactor",
     "Factor",
+    "FourierBasis",
     "NearProductGraph",
     "ProductGraph",
     "WaveletBasis",
