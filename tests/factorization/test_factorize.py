@@ -239,7 +239,9 @@ def test_like_raises_if_weights_drift_beyond_rtol():
 
 
 def test_runs_on_the_device_of_the_graph(device):
-    data = shuffle_data(build_product(TIME, ROAD)).to(device)
+    data = shuffle_data(build_product(TIME, ROAD))
+    data.edge_weight = data.edge_weight.float()
+    data = data.to(device)
     graph = factorize(data).orient().regroup(1, 0)
     assert graph.coord.device == graph[1].edge_weight.device == data.edge_index.device
     assert ProductGraph.from_data(graph.to_data()).shape == (5, 3)

@@ -70,7 +70,7 @@ def read_arcs(edges: Edges, with_edge_ids: bool = False) -> Arcs:
     source, target = to_array(edges.edge_index.cpu())
     validate_graph_size(num_nodes + len(source), "the graph", "declare its factors")
     is_arc = source != target
-    has_loops = not is_arc.all()
+    has_loops = np.count_nonzero(is_arc) < len(is_arc)
     if has_loops:
         source = source[is_arc]
         target = target[is_arc]

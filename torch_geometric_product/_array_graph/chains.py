@@ -20,9 +20,12 @@ def rank_chain(arcs: Arcs) -> ndarray | None:
     neighbors = np.full((size, 2), -1, np.int32)
     if not kernels.walk_chain(arcs.source, arcs.target, neighbors, rank):
         return None
-    if 2 * np.count_nonzero(find_forward_arcs(arcs, rank)) >= len(arcs.source):
+    is_path = int(neighbors[rank.argmin(), 1] < 0)
+    arc_count = len(arcs.source)
+    if arc_count == 2 * (size - is_path):  # undirected
         return rank
-    is_path = neighbors.min() < 0
+    if 2 * np.count_nonzero(find_forward_arcs(arcs, rank)) >= arc_count:
+        return rank
     return (-rank - is_path) % size
 
 

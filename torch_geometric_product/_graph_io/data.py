@@ -73,7 +73,7 @@ def get_weight_key(
     ``edge_attr``; the adjacency matrix. Passing the result as ``weight`` reads the same
     graph.
     """
-    key = select_weight_key(data, weight, name)
+    key = select_weight_key(data.stores[0], weight, name)  # `in data` is slow
     if weight is not None:
         return key
     if not key and is_float_vector(data.edge_attr):

@@ -1,6 +1,5 @@
 """Orders the factors, independently of the input's node numbering."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -67,7 +66,7 @@ def _compute_invariants(factors: Sequence[Arcs], rtol: float) -> list[tuple]:
 
 
 def _find_ties(keys: Sequence[tuple]) -> list[list[int]]:
-    repeated = [key for key, count in Counter(keys).items() if count > 1]
+    repeated = {key for key in keys if keys.count(key) > 1}
     return [[i for i, key in enumerate(keys) if key == tie] for tie in repeated]
 
 

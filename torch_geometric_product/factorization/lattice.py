@@ -25,8 +25,9 @@ def embed_in_lattice(squares: Squares, max_axis_count: int) -> ndarray | None:
         return None
     size = squares.edges.num_nodes
     coord = np.full((size, axis_count), -1)
-    coord[corner] = size // 2 + np.eye(len(corner), axis_count, k=-1, dtype=int)
-    path = Arcs(size + 1, np.arange(size), np.arange(size) + 1)
+    length = min(size, 64 * math.isqrt(size))  # suffices for aspect ratios to 1,000
+    coord[corner] = length // 2 + np.eye(len(corner), axis_count, k=-1, dtype=int)
+    path = Arcs(length + 1, np.arange(length), np.arange(length) + 1)
     result = grow_embedding(
         squares,
         label=np.full(len(squares.endpoints), -1, np.int8),

@@ -45,7 +45,7 @@ def _rank_by_edges(factor: Arcs) -> ndarray | None:
     stack = np.empty((size, 2), np.int32)
     if not kernels.ordering.sort_topologically(factor.to_csr(NO_VALUES), stack, rank):
         rank = rank_chain(factor)
-    if rank is None or (rank[:-1] < rank[1:]).all():
+    if rank is None or not np.count_nonzero(rank[:-1] > rank[1:]):
         return None
     return rank
 

@@ -103,13 +103,14 @@ class Labeling:
         )
 
     def has_one_color(self) -> bool:
-        colors = self._find_root_neighbor_colors()
-        return bool((colors == colors[0]).all())
+        colors = find_roots(self.union_find_parent, self.root_neighbors)
+        return not np.count_nonzero(colors != colors[0])
 
     @np.errstate(over="ignore")  # without the JIT, NumPy warns when a hash wraps
     def compute_coordinates(self) -> Coordinatization | None:
         """Return one axis for each color, or merge some colors and return ``None``."""
-        self.nodes["color"][self.root_neighbors] = self._find_root_neighbor_colors()
+        colors = find_roots(self.union_find_parent, self.root_neighbors)
+        self.nodes["color"][self.root_neighbors] = colors
         is_consistent = kernels.labeling.label_nodes(
             self.dag.component_ptr,
             self.nodes,
@@ -117,15 +118,15 @@ class Labeling:
             self.union_find_parent,
             table=np.zeros(2 * self.dag.parent_ptr[-1], np.int32),
         )
-        return self._expand_labels() if is_consistent else None
-
-    def _find_root_neighbor_colors(self) -> ndarray:
-        return find_roots(self.union_find_parent, self.root_neighbors)
+        if not is_consistent:
+            return None
+        return self._expand_labels()
 
     def _expand_labels(self) -> Coordinatization:
         rank = self.dag.rank
         component_ptr = self.dag.component_ptr
-        colors = np.unique(self._find_root_neighbor_colors())
+        neighbors = self.root_neighbors
+        colors = neighbors[self.union_find_parent[neighbors] == neighbors]
         component = component_ptr.searchsorted(colors, "right") - 1
         axis = np.arange(len(colors)) - component.searchsorted(component)
         axis_of_color = np.empty(len(rank), np.int32)

@@ -70,7 +70,7 @@ def _is_symmetric(arcs: Arcs, length: ndarray | None) -> bool:
         return False
     forward, backward = keys[:, :-1]
     backward.sort()
-    return bool((forward == backward).all())
+    return not np.count_nonzero(forward != backward)
 
 
 def rank_by_bfs(graph: CSR) -> ShortestPathDAG:

@@ -55,6 +55,7 @@ def _split_edges(
             f"but has shape {list(batch.shape)} or is unsorted; apply the transform "
             "before batching"
         )
+    batch = batch.to(edges.edge_index.device)  # PyG collates it on the CPU for MPS
     source_graph, target_graph = batch[edges.edge_index]
     if not torch.equal(source_graph, target_graph):
         raise ValueError(

@@ -40,15 +40,20 @@ def _create_layers(
     adjacent = [set(range(0)) for _ in range(count)]
     pivot = np.zeros(count, np.int64)
     degree = np.zeros(count, np.int64)
+    recent = np.full((count, 2), -1)  # avoids most insertions into ``adjacent``
     for v, a in enumerate(layer):
         if a < 0:
             continue
         fibers[a].add(fiber[v])
         arc_count = 0
         for arc in range(graph.row_ptr[v], graph.row_ptr[v + 1]):
-            if is_on_axis[graph.value[arc]] and layer[graph.col[arc]] != a:
-                adjacent[a].add(layer[graph.col[arc]])
+            b = layer[graph.col[arc]]
+            if is_on_axis[graph.value[arc]] and b != a:
                 arc_count += 1
+                if b != recent[a, 0] and b != recent[a, 1]:
+                    adjacent[a].add(b)
+                    recent[a, 1] = recent[a, 0]
+                    recent[a, 0] = b
         if arc_count > degree[a]:
             pivot[a] = v
             degree[a] = arc_count
@@ -129,9 +134,9 @@ def _merge_pair(layers: Layers, a: int, b: int) -> int:
 
 
 @helper(allocates=True)
-def _pack_size(layers: Layers, a: int) -> int:
+def _pack_size(fibers: list[set[int]], a: int) -> int:
     """Return a heap entry that puts large layers first."""
-    return -(len(layers.fibers[a]) << 32 | a)
+    return -(len(fibers[a]) << 32 | a)
 
 
 @kernel(allocates=True)
@@ -161,13 +166,13 @@ def merge_layers(
         b = find_root(parent, layer[v])
         if a != b and b not in adjacent[a] and _can_merge(fibers[a], fibers[b]):
             _merge_pair(layers, a, b)
-    centers = [_pack_size(layers, a) for a in range(len(parent))]
+    centers = [_pack_size(fibers, a) for a in range(len(parent))]
     heapq.heapify(centers)
     clique = np.empty(MAX_DEGREE, np.int64)
     while centers and -centers[0] >> 32 >= min_size:
         entry = heapq.heappop(centers)
         center = -entry & 0xFFFFFFFF
-        is_current = parent[center] == center and entry == _pack_size(layers, center)
+        is_current = parent[center] == center and entry == _pack_size(fibers, center)
         if not is_current or not 0 < degree[center] <= MAX_DEGREE:
             continue
         v = pivot[center]
@@ -176,7 +181,7 @@ def merge_layers(
             if is_on_axis[graph.value[arc]] and layer[graph.col[arc]] != layer[v]:
                 clique[count] = find_root(parent, layer[graph.col[arc]])
                 count += 1
-        others = [_pack_size(layers, a) for a in adjacent[center] if parent[a] == a]
+        others = [_pack_size(fibers, a) for a in adjacent[center] if parent[a] == a]
         heapq.heapify(others)
         while others:
             a = -heapq.heappop(others) & 0xFFFFFFFF
@@ -203,6 +208,6 @@ def merge_layers(
             elif second - first > 0.1 and (count > 1 or min_size == 1):
                 root = clique[best] = _merge_pair(layers, a, clique[best])
                 is_duplicate[root] = False
-                heapq.heappush(centers, _pack_size(layers, root))
+                heapq.heappush(centers, _pack_size(fibers, root))
     for a in range(len(parent)):
         parent[a] = find_root(parent, a)
