@@ -107,7 +107,7 @@ def _hash_pair(factor_nodes: ndarray, a: int, b: int) -> int:
     return factor_nodes[a].hash ^ factor_nodes[b].hash
 
 
-@helper
+@helper(forceinline=True)
 def _hash_cell(state: Embedding, v: int) -> int:
     key = 0
     for a in state.cell[v]:
@@ -149,7 +149,7 @@ def _write_cell(cell: ndarray, v: int, source: int, axis: int, b: int) -> None:
     cell[v, axis] = b
 
 
-@helper
+@helper(forceinline=True)
 def _occupy_cell(state: Embedding, v: int) -> None:
     key = state.nodes[v].hash = _hash_cell(state, v)
     state.cell_table[_find_slot(state.cell_table, key)] = key
@@ -162,7 +162,7 @@ def _release_cell(state: Embedding, v: int) -> None:
     state.cell[v, 0] = -1
 
 
-@helper
+@helper(forceinline=True)
 def _count_adjacent_cells(state: Embedding, v: int, key: int) -> tuple[int, int]:
     """Return how many cells next to that of v are occupied, and how many exist."""
     occupied_count = degree = 0
@@ -249,7 +249,7 @@ def _is_extendable(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bo
     return depth > 0
 
 
-@helper
+@helper(forceinline=True)
 def _list_sources(graph: CSR, label: ndarray, state: Embedding, v: int) -> int:
     """List and count the assigned neighbors of v, those of labeled edges first."""
     count = 0
@@ -264,7 +264,7 @@ def _list_sources(graph: CSR, label: ndarray, state: Embedding, v: int) -> int:
     return count
 
 
-@helper
+@helper(forceinline=True)
 def _propose_cell(
     state: Embedding, sources: ndarray, v: int, u: int, axis: int, b: int, count: int
 ) -> bool:
@@ -312,7 +312,7 @@ def _continues_line(graph: CSR, cell: ndarray, move: np.record) -> bool:
     return False
 
 
-@helper
+@helper(forceinline=True)
 def _rank_candidates(
     graph: CSR,
     state: Embedding,
@@ -350,7 +350,7 @@ def _rank_candidates(
     return best, first - second
 
 
-@helper
+@helper(forceinline=True)
 def _choose_move(
     graph: CSR,
     label: ndarray,
@@ -421,7 +421,7 @@ def _estimate_priority(cell: ndarray, source: int, label: int) -> int:
     return LABELED + 2 * np.int64(cell[source, label])
 
 
-@helper
+@helper(forceinline=True)
 def _lower_priority(queue: ndarray, v: int, priority: int) -> None:
     if priority < get_priority(queue, np.int64(v)):
         set_priority(queue, np.int64(v), priority)
