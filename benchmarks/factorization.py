@@ -49,7 +49,8 @@ for graph in (data, data.edge_subgraph(torch.arange(1, data.num_edges))):
 def build_scipy_baseline(data):
     """Return a call that builds a CSR matrix and runs one BFS: a lower bound."""
     source, target = data.edge_index.numpy()
-    ones, shape = np.ones(len(source)), (data.num_nodes, data.num_nodes)
+    ones = np.ones(len(source))
+    shape = (data.num_nodes, data.num_nodes)
     return lambda: sp.csgraph.breadth_first_order(
         sp.csr_array((ones, (source, target)), shape), 0, return_predecessors=False
     )
@@ -137,7 +138,8 @@ def generate_other_calls(size):
     def build_shuffled(*factors):
         return shuffle_data(ProductGraph(*factors).to_data())
 
-    call, side = functools.partial, round((size / 8) ** 0.5)
+    call = functools.partial
+    side = round((size / 8) ** 0.5)
     road = nx.random_geometric_graph(side, (2 / side) ** 0.5, seed=0)
     road.add_node(side)  # an isolated sensor
     steps = Factor.path(side)

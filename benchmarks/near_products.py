@@ -12,6 +12,7 @@ import timeit
 import networkx as nx
 import numpy as np
 import scipy.io
+import scipy.ndimage
 import torch
 from torch_geometric.datasets import Planetoid, TUDataset
 from torch_geometric.nn import ChebConv, GCNConv
@@ -24,14 +25,17 @@ from tests.near_products import (
     build_connected,
     build_geometric,
     build_knn,
+    build_masked_grid,
     compute_accuracy,
+    generate_masks,
     perturb_product,
 )
 from torch_geometric_product import Factor, NearProductGraph, ProductGraph, factorize
 from torch_geometric_product.nn import AnisotropicConv, ProductConv
 from torch_geometric_product.transforms import CartesianFactorize
 
-path, cycle = Factor.path, Factor.cycle
+path = Factor.path
+cycle = Factor.cycle
 PERTURBATIONS = {
     "10% edges": {"edges": 0.1},
     "10% nodes": {"nodes": 0.1},
@@ -90,6 +94,34 @@ def benchmark_recovery(args):
     )
 
 
+def benchmark_masks(args):
+    """Recover grids that have every edge between the cells of a mask."""
+    masks = dict(generate_masks())
+    masks["triangle"] = np.tri(30, dtype=bool)
+    if args.data:
+        is_ocean = ~np.load(f"{args.data}/SST/sst_pacific.npz")["land"]
+        coast_distance = scipy.ndimage.distance_transform_edt(is_ocean)
+        masks["ocean"] = is_ocean
+        masks["ocean × 5 steps"] = is_ocean[..., None].repeat(5, axis=2)
+        masks["ocean, sloping floor"] = coast_distance[..., None] > 1.5 * np.arange(5)
+
+    def measure_row(name, mask):
+        scores = []
+        right_shape_count = 0
+        for seed in range(args.seed, args.seed + args.runs):
+            data = build_masked_grid(mask, np.random.default_rng(seed))
+            graph = factorize(data, approximate=True)
+            scores.append(100 * compute_accuracy(graph.coord, data.true_coord))
+            right_shape_count += list(graph.shape) == sorted(mask.shape)
+        summary = f"{np.mean(scores):.1f} ({min(scores):.1f})"
+        return name, " × ".join(map(str, mask.shape)), summary, right_shape_count
+
+    print_table(
+        ["mask", "grid", "% correct: mean (worst)", "runs with the right shape"],
+        (measure_row(*item) for item in masks.items()),
+    )
+
+
 def benchmark_primes(args):
     """Count the graphs that are accepted as near products. Needs ``--data``."""
     roads = scipy.io.mmread(
@@ -121,9 +153,11 @@ def benchmark_primes(args):
 
 def benchmark_large(args):
     rng = np.random.default_rng(0)
-    scale, length = args.edges / 1e6, round((args.edges / 2) ** 0.5)
+    scale = args.edges / 1e6
+    length = round((args.edges / 2) ** 0.5)
     grid = [path(length)] * 2
-    side, count = round(400 * scale**0.5), round(6700 * scale)
+    side = round(400 * scale**0.5)
+    count = round(6700 * scale)
     hubs = nx.barabasi_albert_graph(count, 2, seed=0)
     cases = {
         "grid, 10% nodes": (grid, "10% nodes"),
@@ -167,7 +201,8 @@ def benchmark_layers(args):
         "8 × (30 × 84)": (8, ProductGraph.grid(30, 84)),
         "32 × (207 × 12)": (32, ProductGraph(build_knn(207, 6, rng), path(12))),
     }
-    chebyshev, gcns = ChebConv(32, 32, K=5), [GCNConv(32, 32), GCNConv(32, 32)]
+    chebyshev = ChebConv(32, 32, K=5)
+    gcns = [GCNConv(32, 32), GCNConv(32, 32)]
     layers = {
         "`AnisotropicConv`": (
             AnisotropicConv(32, 32),
@@ -190,9 +225,11 @@ def benchmark_layers(args):
         return run_step
 
     def measure_row(name, layer, fraction):
-        (batch_size, graph), (conv, baseline) = workloads[name], layers[layer]
+        (batch_size, graph) = workloads[name]
+        (conv, baseline) = layers[layer]
         subgraph = graph.subgraph(rng.random(graph.shape) < fraction)
-        grid, flat = (batch_size, *graph.shape), (batch_size, subgraph.num_nodes)
+        grid = (batch_size, *graph.shape)
+        flat = (batch_size, subgraph.num_nodes)
         index = subgraph.to_data().edge_index
         edges = [index[:, torch.ne(*column[index])] for column in subgraph.coord.t()]
         steps = {
@@ -221,7 +258,8 @@ def generate_subgraph_calls(factors, rng):
     """Yield calls on 90% of a product, beside PyG on edges that are already built."""
     graph = ProductGraph(*factors)
     mask = torch.from_numpy(rng.random(graph.shape) < 0.9)
-    index, cells = graph.to_data().edge_index, mask.flatten()
+    index = graph.to_data().edge_index
+    cells = mask.flatten()
     select = functools.partial(select_subgraph, cells, relabel_nodes=True)
     yield (
         "`subgraph`",
@@ -268,7 +306,8 @@ def generate_recovery_calls(factors, rng):
     )
 
     yield "`off_axis_conv` on it", *build_conv_steps(graph, conv_count=3)
-    conv, chebyshev = AnisotropicConv(32, 32, off_axis=True), ChebConv(32, 32, K=5)
+    conv = AnisotropicConv(32, 32, off_axis=True)
+    chebyshev = ChebConv(32, 32, K=5)
     x, grad = torch.randn(2, data.num_nodes, 32)
     index = data.edge_index
     baseline = build_step(lambda x: chebyshev(x, index), x, chebyshev, grad)
@@ -298,7 +337,8 @@ def build_conv_steps(graph, conv_count):
 
 def benchmark_calls(args):
     def generate_calls(cell_count):
-        rng, side = np.random.default_rng(0), round((cell_count / 2) ** 0.5)
+        rng = np.random.default_rng(0)
+        side = round((cell_count / 2) ** 0.5)
         factors = [path(side), path(cell_count // side)]
         yield from generate_subgraph_calls(factors, rng)
         yield from generate_recovery_calls(factors, rng)
@@ -310,6 +350,7 @@ if __name__ == "__main__":
     parts = {
         "calls": benchmark_calls,
         "recovery": benchmark_recovery,
+        "masks": benchmark_masks,
         "primes": benchmark_primes,
         "large": benchmark_large,
         "layers": benchmark_layers,
@@ -317,7 +358,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="+", choices=parts)
     parser.add_argument("--data", help="a writable copy of the datasets")
-    parser.add_argument("--runs", type=int, default=10, help="for recovery")
+    parser.add_argument("--runs", type=int, default=10, help="for recovery and masks")
     parser.add_argument("--seed", type=int, default=2000, help="of the first run")
     parser.add_argument("--edges", type=float, default=1e6, help="for large")
     arguments = parser.parse_args()

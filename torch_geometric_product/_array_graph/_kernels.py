@@ -1,4 +1,4 @@
-"""Kernels that sort arcs, check product coordinates against them, and copy rows.
+"""Kernels that sort arcs, walk along them, and check product coordinates.
 
 The terms are those of ``projection.Coordinatization``. Values are cast to int64 before
 a shift, since NumPy does not promote them as numba does (``NUMBA_DISABLE_JIT=1``).
@@ -211,18 +211,3 @@ def walk_chain(
         previous = node
         node = successor
     return True
-
-
-@kernel
-def copy_rows(x: ndarray, index: ndarray, out: ndarray, start: int, end: int) -> None:
-    """Write rows ``start:end`` of ``x[:, index].reshape(-1, C)``. Index -1 gives 0."""
-    sample, i = divmod(start, len(index))
-    for row in range(start, end):
-        source = index[i]
-        if source < 0:
-            for channel in range(out.shape[1]):
-                out[row, channel] = 0
-        else:
-            for channel in range(out.shape[1]):
-                out[row, channel] = x[sample, source, channel]
-        sample, i = (sample, i + 1) if i + 1 < len(index) else (sample + 1, 0)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch_geometric_product._array_graph import kernels
 from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._array_graph.sorting import group_pairs
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._graph_io import Edges
-from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import validate_graph_size
 
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
+from torch_geometric_product._compat import is_dtensor
 from torch_geometric_product._validation import (
     validate_edge_attr,
     validate_edge_index,
@@ -75,10 +76,12 @@ def is_learnable(value: object) -> bool:
 
     A ``DTensor`` comes from distributed parameters, whatever the gradient mode is.
     """
-    return isinstance(value, Tensor) and (
+    if not isinstance(value, Tensor):
+        return False
+    return (
         value.requires_grad
         or isinstance(value, torch.nn.Parameter)
-        or hasattr(value, "device_mesh")
+        or is_dtensor(value)
     )
 
 

@@ -58,7 +58,9 @@ def find_near_coordinates(arcs: Arcs, num_factors: int | None) -> ndarray | None
     max_cells = max(MAX_LATTICE_CELLS, MAX_CELLS_PER_NODE * arcs.num_nodes)
     if coord is not None and np.prod(coord.max(axis=0) + 1.0) <= max_cells:
         return coord[squares.node_index]
-    counts = (2, 3) if (num_factors or 2) == 2 else (3, 2)
+    counts = [2, 3]
+    if num_factors not in (None, 2):
+        counts.reverse()
     fits = filter(None, (_embed_graph(squares, count) for count in counts))
     if num_factors is None:
         fit = min(fits, key=lambda fit: fit.cost, default=None)
@@ -170,7 +172,7 @@ def _extend_fit(
 
 def _extend_path(factor: Arcs, length: int) -> Arcs:
     """Append ``length`` nodes at both ends, if the factor is a path."""
-    (size, source, target, *_) = factor
+    size, source, target, *_ = factor
     degree = count_degrees(factor)
     if degree.max() > 2 or np.sum(degree == 1) != 2:
         return factor

@@ -34,7 +34,9 @@ def order_axes(
     otherwise sorted by direction. ``directions`` holds the column of ``pos`` in which
     each factor extends; it is needed only if the nodes do not fill the product.
     """
-    positions = dict.fromkeys(range(len(primes.factors)), pos)
+    positions: dict[int, ndarray | None] = dict.fromkeys(
+        range(len(primes.factors)), pos
+    )
     if pos is not None and directions is not None:
         positions = {axis: pos[:, [k]] for axis, k in enumerate(directions)}
     if len(primes.factors) < 2:

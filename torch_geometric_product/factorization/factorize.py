@@ -16,8 +16,8 @@ from torch_geometric_product._array_graph.projection import (
     merge_dependent_axes,
     validate_rtol,
 )
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._graph_io import Edges, Graph, WeightKey, read_graph
-from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import (
     MAX_FACTORS,
     validate_choice,

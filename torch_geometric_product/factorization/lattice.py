@@ -50,6 +50,6 @@ def _find_corner(squares: Squares) -> ndarray:
     for edge in edges:
         square, side = np.nonzero(sides == edge)
         crossing.append([sides[square, side ^ 1], sides[square, side ^ 3]])
-    third = np.intersect1d(*crossing)[:1]
+    third = np.intersect1d(crossing[0], crossing[1])[:1]
     nodes, counts = np.unique(squares.endpoints[[*edges, *third]], return_counts=True)
     return nodes[np.argsort(-counts, kind="stable")]

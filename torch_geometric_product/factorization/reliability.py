@@ -15,6 +15,7 @@ MAX_UNCERTAIN_NODES = 0.08  # as a fraction of the nodes
 
 
 def is_reliable(squares: Squares, labels: Labels, fit: Fit, is_tied: ndarray) -> bool:
+    """Return whether the cost, the extra edges and the uncertain nodes are low."""
     # Outliers and conflicts are only the visible part of a wrong region.
     uncertain_fraction = (
         np.mean(is_tied | (fit.coord[:, 0] < 0))
@@ -46,8 +47,9 @@ def find_assigned_edges(squares: Squares, coord: ndarray) -> ndarray:
 def unassign_inconsistent_nodes(squares: Squares, fit: Fit) -> ndarray:
     """Drop each node whose edges to assigned nodes are at least half extra edges."""
     is_compared = find_assigned_edges(squares, fit.coord)
-    fits = 2 * squares.count_degrees(fit.axis >= 0) > squares.count_degrees(is_compared)
-    return np.where(fits[:, None], fit.coord, -1)
+    copy_degree = squares.count_degrees(fit.axis >= 0)
+    is_consistent = 2 * copy_degree > squares.count_degrees(is_compared)
+    return np.where(is_consistent[:, None], fit.coord, -1)
 
 
 def find_conflicts(squares: Squares, labels: Labels, fit: Fit) -> ndarray:

@@ -58,7 +58,9 @@ def build_undirected_csr(arcs: Arcs, length: ndarray | None = None) -> CSR:
     """Symmetrize a graph. Two opposite arcs get the minimum of their lengths."""
     if _is_symmetric(arcs, length):
         return arcs.to_csr(NO_VALUES if length is None else length)
-    return symmetrize(arcs, None if length is None else np.tile(length, 2), np.minimum)
+    if length is None:
+        return symmetrize(arcs)
+    return symmetrize(arcs, np.tile(length, 2), reduce=np.minimum)
 
 
 def _is_symmetric(arcs: Arcs, length: ndarray | None) -> bool:

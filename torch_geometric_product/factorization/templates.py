@@ -123,7 +123,9 @@ class AxisTemplates:
             return None
         result = coords.to_factorization(factors)
         is_match = all(t.equals(result.factors[i]) for i, t in self.known.items())
-        return result if is_match else None
+        if not is_match:
+            return None
+        return result
 
     def assign_primes(self, primes: Factorization) -> ndarray:
         """Return coordinates with one column for each axis."""

@@ -21,8 +21,8 @@ from torch_geometric_product._array_graph.projection import (
     project_onto_factors,
     validate_rtol,
 )
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._graph_io import Edges, WeightKey, read_graph
-from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import validate_indices
 from torch_geometric_product.product.factor import Factor
 

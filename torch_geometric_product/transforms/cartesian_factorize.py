@@ -9,8 +9,8 @@ from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
 from torch_geometric_product._array_graph.arcs import read_arcs, to_float_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._graph_io import Edges, WeightKey, read_graph
-from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._migrations.factorization import migrate_transform
 from torch_geometric_product._serialization import Serializable
 from torch_geometric_product.factorization.factorize import Factorizer, read_positions

@@ -170,9 +170,8 @@ def _count_adjacent_cells(state: Embedding, v: int, key: int) -> tuple[int, int]
         degree += state.factor_nodes[a].degree
         arc = state.factor_nodes[a].last_arc
         while arc and state.factor_nodes[a].degree <= MAX_DEGREE:
-            other = key ^ _hash_pair(
-                state.factor_nodes, a, state.factor_arcs[arc].target
-            )
+            b = state.factor_arcs[arc].target
+            other = key ^ _hash_pair(state.factor_nodes, a, b)
             occupied_count += _contains(state.cell_table, other)
             arc = state.factor_arcs[arc].previous
     return occupied_count, degree
@@ -194,19 +193,14 @@ def _is_consistent(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bo
 
 
 @helper
-def _is_extendable(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bool:
-    """Return whether the unassigned nodes nearest to v have cells that fit all edges.
-
-    This is a backtracking search, which answers ``True`` at its step limit.
-    """
-    cell = state.cell
-    stack = state.stack
+def _list_nearest_nodes(graph: CSR, cell: ndarray, v: int, stack: ndarray) -> int:
+    """Write a frame for v and each unassigned node near it, in breadth-first order."""
     stack[0].node = v
     head = 0
     size = 1
-    while head < size < len(stack):  # a breadth-first search
+    while head < size < len(stack):
         u = stack[head].node
-        head = head + 1
+        head += 1
         for w in _get_neighbors(graph, u):
             if size == len(stack) or cell[w, 0] >= 0:
                 continue
@@ -215,11 +209,23 @@ def _is_extendable(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bo
                 is_new &= stack[i].node != w
             if is_new and _get_degree(graph, w) <= MAX_SOURCES:
                 frame = stack[size]
-                size = size + 1
+                size += 1
                 frame.node = w
                 frame.source = u
                 frame.axis = -1
                 frame.arc = 0
+    return size
+
+
+@helper
+def _is_extendable(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bool:
+    """Return whether the unassigned nodes nearest to v have cells that fit all edges.
+
+    This is a backtracking search, which answers ``True`` at its step limit.
+    """
+    cell = state.cell
+    stack = state.stack
+    size = _list_nearest_nodes(graph, cell, v, stack)
     _occupy_cell(state, v)
     depth = 1
     for _ in range(MAX_SEARCH_STEPS):
@@ -242,7 +248,7 @@ def _is_extendable(graph: CSR, state: Embedding, v: int, is_induced: bool) -> bo
             frame.arc = state.factor_nodes[cell[u, frame.axis]].last_arc
         else:
             frame.axis = -1
-            depth = depth - 1
+            depth -= 1
             _release_cell(state, stack[depth].node)
     for i in range(depth - 1, -1, -1):
         _release_cell(state, stack[i].node)
@@ -375,7 +381,7 @@ def _choose_move(
                 continue
             factor_node = state.factor_nodes[cell[u, k]]
             if factor_node.degree < 2 and not is_labeled:
-                leaf_axes = leaf_axes | 1 << k
+                leaf_axes |= 1 << k
                 pivot = u
                 pivot_axis = np.int64(k)
             is_hub = factor_node.degree > MAX_DEGREE
@@ -397,7 +403,7 @@ def _choose_move(
             return ABSENT, 0
         _propose_cell(state, sources, v, pivot, pivot_axis, state.counts[0], count)
         if has_hub or _has_several_bits(leaf_axes):
-            return TIED + 100, 0
+            return TIED + 100, 0  # the least certain tie
         return priority, 0
     best, margin = _rank_candidates(graph, state, v, count, is_induced, searches)
     if margin < MIN_MARGIN and searches:
@@ -418,7 +424,7 @@ def _estimate_priority(cell: ndarray, source: int, label: int) -> int:
     """Older factor nodes go first, and get all their new neighbors before others."""
     if label < 0:
         return UNLABELED
-    return LABELED + 2 * np.int64(cell[source, label])
+    return LABELED + 2 * int(cell[source, label])
 
 
 @helper(forceinline=True)
