@@ -17,11 +17,18 @@ from torch_geometric_product._compat import (
     is_vectorized_gradient,
 )
 from torch_geometric_product.ops.aggregate import _torch
-from torch_geometric_product.ops.aggregate.aggregation import Aggregation, Operands
+from torch_geometric_product.ops.aggregate.aggregation import (
+    LANES,
+    Aggregation,
+    Operands,
+)
 from torch_geometric_product.ops.backend import get_backend
 from torch_geometric_product.ops.library import register_operator
-from torch_geometric_product.ops.matrix import CSRPattern, get_accumulator_dtype
-from torch_geometric_product.ops.spmm import _build_csr
+from torch_geometric_product.ops.matrix import (
+    CSRPattern,
+    _build_csr,
+    get_accumulator_dtype,
+)
 
 _numba = LazyLoader("_numba", globals(), f"{__package__}._numba")
 
@@ -38,6 +45,17 @@ def plan_edges(edge_index: Tensor, size: int) -> EdgePlan:
         return EdgePlan(edge_index, None)
     pattern = _build_csr(edge_index[1], edge_index[0], size)
     return EdgePlan(edge_index, CSRPattern(*pattern))
+
+
+def is_efficient(aggregation: Aggregation, x: Tensor, dim: int) -> bool:
+    """Return false if the fibers and heads of ``x`` would not fill one tile.
+
+    A gather and a scatter are then as fast, and need less memory.
+    """
+    if not _has_kernels(x):
+        return True
+    fiber_count = math.prod(x.shape[:dim]) * math.prod(x.shape[dim + 1 : -1])
+    return not 0 < fiber_count * aggregation.split_channels().heads < LANES
 
 
 def aggregate(

@@ -23,9 +23,8 @@ from torch_geometric_product._jit.simd_math import (
     where_equal,
     where_greater,
 )
+from torch_geometric_product.ops.aggregate.aggregation import BLOCK, LANES
 
-LANES = 4
-BLOCK = 8
 _WIDTH = LANES * BLOCK
 
 _inline = helper(forceinline=True)

@@ -7,17 +7,21 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
 from torch_geometric_product.ops.aggregate._kernels import (
-    BLOCK,
-    LANES,
     Columns,
     Problem,
     Tiles,
     run_tiles,
 )
-from torch_geometric_product.ops.aggregate.aggregation import Aggregation, Operands
+from torch_geometric_product.ops.aggregate.aggregation import (
+    BLOCK,
+    LANES,
+    Aggregation,
+    Operands,
+)
+from torch_geometric_product.ops.backend import get_backend
 from torch_geometric_product.ops.matrix import CSRPattern
 
 _SIGNS = {"sum": 0, "max": 1, "min": -1}
@@ -32,17 +36,20 @@ def run_aggregation(
 ) -> list[Tensor]:
     """Return the output, or the gradients of ``x``, ``edge_attr`` and ``scale``."""
     _check_shapes(aggregation, operands, pattern)
-    aggregation = _split_channels(aggregation)
+    aggregation = aggregation.split_channels()
     problem = _describe_problem(aggregation, operands, pattern)
     dtype = np.result_type(problem.keep_scale)
     x, edge, scale = (_to_signal(tensor, dtype) for tensor in operands[:3])
     absent = _to_signal(None, dtype)
+    new_empty = get_backend(operands.x).new_empty
     if y_grad is None:
-        y = _allocate((*x.shape[:3], problem.heads * aggregation.value_channels), dtype)
-        outputs = absent, y
+        channels = problem.heads * aggregation.value_channels
+        result = new_empty(operands.x, (*x.shape[:3], channels))
+        outputs = absent, to_array(result)
         learned = absent, absent
     else:
-        outputs = _allocate(x.shape, dtype), absent
+        result = new_empty(operands.x, x.shape)
+        outputs = to_array(result), absent
         learned = edge if needs_edge_grad else absent, scale
     inputs = x, _to_signal(y_grad, dtype), edge, scale
 
@@ -69,9 +76,8 @@ def run_aggregation(
 
     run_tasks(run_task, task_count)
     if y_grad is None:
-        return [torch.from_numpy(y)]
-    grads = outputs[0], *(array.sum((0, 1, 3)) for array in sums)
-    return list(map(torch.from_numpy, grads))
+        return [result]
+    return [result, *(torch.from_numpy(array).sum((0, 1, 3)) for array in sums)]
 
 
 def _check_shapes(
@@ -95,15 +101,6 @@ def _check_shapes(
                 f"{aggregation} needs {name} of shape {list(expected)}, but it has "
                 f"shape {list(tensor.shape)}; match the sizes of the conv's layers"
             )
-
-
-def _split_channels(aggregation: Aggregation) -> Aggregation:
-    """Without attention, treat blocks of channels as heads: one fiber fills a tile."""
-    blocks, remainder = divmod(aggregation.value_channels, BLOCK)
-    if aggregation.key_channels or remainder:
-        return aggregation
-    heads = math.gcd(blocks, LANES)
-    return aggregation._replace(heads=heads, value_channels=blocks // heads * BLOCK)
 
 
 def _describe_problem(

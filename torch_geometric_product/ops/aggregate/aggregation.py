@@ -1,8 +1,14 @@
 """The records that describe an aggregation."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
+
+LANES = 4
+"""The number of pairs of a fiber and a head that the kernel processes together."""
+BLOCK = 8
+"""The number of channels of each pair that one vector holds."""
 
 
 class Aggregation(NamedTuple):
@@ -39,6 +45,14 @@ class Aggregation(NamedTuple):
     def get_edge_channels(self) -> int:
         """Return the channels of one head's edge features."""
         return self.key_channels or self.value_channels
+
+    def split_channels(self) -> Aggregation:
+        """Without attention, return the same aggregation with up to LANES heads."""
+        blocks, remainder = divmod(self.value_channels, BLOCK)
+        if self.key_channels or remainder:
+            return self
+        heads = math.gcd(blocks, LANES)
+        return self._replace(heads=heads, value_channels=blocks // heads * BLOCK)
 
     def get_keep_scale(self) -> float:
         """Return the factor of the attention weights that dropout keeps."""
