@@ -147,6 +147,13 @@ def build_gin():
     return pyg.GINConv(torch.nn.Linear(C, C), train_eps=True)
 
 
+def build_attention_layer():
+    gine = pyg.GINEConv(torch.nn.Linear(C, 6), edge_dim=2)
+    first = [pyg.GATConv(C, 2, heads=2, edge_dim=2), gine]
+    second = [pyg.SAGEConv(C, C, "max"), pyg.TransformerConv(C, 3, 2, edge_dim=2)]
+    return ProductConv([first, second], depth=2, act="tanh")
+
+
 MODELS = {
     "anisotropic": lambda: Model(
         AnisotropicConv(C, 6, [2, 1], bidirectional=[False, True]), sample_product()
@@ -179,6 +186,7 @@ MODELS = {
     "generic_convs": lambda: Model(
         ProductConv([pyg.LEConv(C, C), pyg.CGConv(C)]), sample_product()
     ),
+    "fused_attention": lambda: Model(build_attention_layer(), sample_product(attr=2)),
     "axis_module": lambda: Model(
         ProductConv([AxisModule(torch.nn.Conv1d(C, 6, 3, padding=1), True), None]),
         sample_product(),

@@ -32,7 +32,7 @@ _MESSAGE_PASSING_HOOKS = tuple(
     )
     for suffix in ("", "_pre")
 )
-_METHODS = ("forward", "message", "aggregate", "update", "__norm__")
+_METHODS = ("forward", "message", "aggregate", "update", "edge_update", "__norm__")
 _CONV_HOOKS = _MODULE_HOOKS + _MESSAGE_PASSING_HOOKS
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import Module
 
+from torch_geometric_product.nn._executors.attention import AttentionExecutor
 from torch_geometric_product.nn._executors.base import Executor, LinearFilter
 from torch_geometric_product.nn._executors.generic import GenericExecutor
 from torch_geometric_product.nn._executors.linear import (
@@ -22,6 +23,7 @@ from torch_geometric_product.product.domains.base import Domain
 
 _EXECUTOR_TYPES: tuple[type[Executor], ...] = (
     SequenceExecutor,
+    AttentionExecutor,
     FilterExecutor,
     GINExecutor,
     GenericExecutor,

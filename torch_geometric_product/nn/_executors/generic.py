@@ -5,6 +5,7 @@ rows of all fibers.
 """
 
 import contextlib
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -22,7 +23,6 @@ from torch_geometric_product._graph_io import Edges
 from torch_geometric_product._validation import validate_graph_size
 from torch_geometric_product.nn._executors.base import Executor, LinearFilter
 from torch_geometric_product.nn._executors.signature import (
-    ATTENTION_CONVS,
     ConvSignature,
     read_signature,
 )
@@ -31,8 +31,6 @@ from torch_geometric_product.product.adjacency import Adjacency
 from torch_geometric_product.product.domains.base import Domain
 from torch_geometric_product.product.edges import copy_edges
 from torch_geometric_product.product.normalization import get_lambda_max
-
-_CHUNK_NUMEL = 2**20  # elements in the messages of one call
 
 
 class GenericExecutor(Executor):
@@ -56,13 +54,16 @@ class GenericExecutor(Executor):
         return read_signature(conv)
 
     def run(self, domain: Domain, x: Tensor, axis: int) -> Tensor | LinearFilter:
-        def run_conv(z: Tensor, adjacency: Adjacency, dim: int) -> Tensor:
-            by_fiber = z.movedim(dim, -2)
-            rows = _Call(self.conv, self.get_signature(), adjacency, axis).run(by_fiber)
-            y = rows.reshape(*by_fiber.shape[:-1], rows.size(-1))
-            return y.movedim(-2, dim).contiguous()
+        return domain.map_fibers(functools.partial(self.run_fibers, axis=axis), x, axis)
 
-        return domain.map_fibers(run_conv, x, axis)
+    def run_fibers(
+        self, x: Tensor, adjacency: Adjacency, dim: int, *, axis: int
+    ) -> Tensor:
+        """Run the conv along dimension ``dim``, which holds whole fibers."""
+        by_fiber = x.movedim(dim, -2)
+        rows = _Call(self.conv, self.get_signature(), adjacency, axis).run(by_fiber)
+        y = rows.reshape(*by_fiber.shape[:-1], rows.size(-1))
+        return y.movedim(-2, dim).contiguous()
 
     def _has_same_modules(self) -> bool:
         if torch.compiler.is_compiling():  # the signature is then read only once
@@ -98,19 +99,13 @@ class _Call(NamedTuple):
         size = x.size(-2)
         copy_count = math.prod(x.shape[:-2])
         message_count = edges.edge_index.size(1) + size
-        can_split = _can_split(self.conv, x)
         if not is_exporting():  # a limit would restrict its symbolic batch size
             validate_graph_size(
-                copy_count * (size if can_split else message_count),
+                copy_count * message_count,
                 f"running {type(self.conv).__name__} on copies of factor {self.axis}",
                 "use a smaller batch, or a GCN, SAGE, GIN, GraphConv or Cheb conv",
             )
         rows = x.flatten(0, -2)
-        message_numel = message_count * x.size(-1)
-        if can_split and copy_count * message_numel > 2 * _CHUNK_NUMEL:
-            chunks = rows.split(size * max(_CHUNK_NUMEL // message_numel, 1))
-            graphs = (_Graph(z, copy_edges(edges, len(z) // size, 1)) for z in chunks)
-            return torch.cat([self._call_conv(graph) for graph in graphs])
         mask = self.adjacency.mask
         if is_exporting() or copy_count != 1:
             edges = copy_edges(edges, copy_count, 1)
@@ -220,14 +215,3 @@ class _Call(NamedTuple):
                 "has none; pass edge_attr to that Factor, or with the edge_index"
             )
         return {}
-
-
-def _can_split(conv: Module, x: Tensor) -> bool:
-    """Return whether to run a few copies at a time, so that messages stay in cache."""
-    return (
-        type(conv) in ATTENTION_CONVS  # which keep no statistics across copies
-        and x.is_cpu
-        and not torch.compiler.is_compiling()
-        and not conv.explain
-        and is_unmodified(conv)
-    )

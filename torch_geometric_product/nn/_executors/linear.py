@@ -49,7 +49,7 @@ class FilterExecutor(GenericExecutor):
     def run(self, domain: Domain, x: Tensor, axis: int) -> Tensor | LinearFilter:
         conv = self.conv
         terms = _read_terms(conv) if has_linear_aggregation(conv) else None
-        if terms is None or not all(_is_plain_linear(m, x) for m in terms[1].values()):
+        if terms is None or not all(is_plain_linear(m, x) for m in terms[1].values()):
             return super().run(domain, x, axis)
         normalization, linears = terms
         shift = domain.get_shift(axis, normalization, x)
@@ -74,22 +74,33 @@ class GINExecutor(GenericExecutor):
             return super().run(domain, x, axis)
         normalization = Normalization(compute_aggregation, (False, conv.aggr == "mean"))
         y = domain.get_shift(axis, normalization, x).multiply(x)
-        y = y.addcmul((1 + conv.eps).to(x.dtype), x)
-        # On more than two dimensions, a BatchNorm would normalize the wrong one.
-        rows = conv.nn(y.flatten(0, -2))
-        return rows.reshape(*x.shape[:-1], rows.size(-1))
+        return apply_gin_network(conv, x, y)
+
+
+def apply_gin_network(conv: Any, x: Tensor, aggregated: Tensor) -> Tensor:
+    """Return ``conv.nn((1 + conv.eps) * x + aggregated)``."""
+    y = aggregated.addcmul((1 + conv.eps).to(x.dtype), x)
+    # On more than two dimensions, a BatchNorm would normalize the wrong one.
+    rows = conv.nn(y.flatten(0, -2))
+    return rows.reshape(*x.shape[:-1], rows.size(-1))
 
 
 def has_linear_aggregation(conv: Any) -> bool:
     """Return whether an unmodified conv takes the sum or the mean of its messages."""
-    aggregation = conv.aggr_module
     return (
         isinstance(conv.aggr, str)
-        and type(aggregation) is _AGGREGATIONS.get(conv.aggr)
-        and conv.flow == "source_to_target"
+        and type(conv.aggr_module) is _AGGREGATIONS.get(conv.aggr)
+        and has_standard_propagation(conv)
+    )
+
+
+def has_standard_propagation(conv: Any) -> bool:
+    """Return whether nothing observes, changes or reverses the conv's messages."""
+    return (
+        conv.flow == "source_to_target"
         and not conv.explain
         and is_unmodified(conv)
-        and is_unmodified(aggregation)
+        and is_unmodified(conv.aggr_module)
     )
 
 
@@ -147,7 +158,7 @@ def _read_terms(conv: Any) -> _Terms | None:
     return Normalization(compute_gcn, options), {1: conv.lin}
 
 
-def _is_plain_linear(module: Module, x: Tensor) -> bool:
+def is_plain_linear(module: Module, x: Tensor) -> bool:
     """A lazy layer is initialized here, since that removes its hook."""
     if type(module) not in LINEAR_TYPES:
         return False
