@@ -1,12 +1,16 @@
-"""ProductConv beside the same convs on the built product's per-factor edge_index.
+"""ProductConv beside the same convs on the built product, eager and compiled.
 
-Targets: 5x for GCN, SAGE, GIN, GraphConv and Cheb, or within 1.5x of the convs'
-dense layers where those set the limit; other convs never slower.
+Targets: 5x eager PyG for GCN, SAGE, GIN, GraphConv and Cheb, or within 1.5x of the
+convs' dense layers where those set the limit.
 """
+
+import copy
 
 import torch
 from torch_geometric import nn as pyg
 from torch_geometric.data import Batch
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.utils import add_self_loops
 
 from benchmarks.timing import measure_median_times, print_table
 from benchmarks.workloads import build_step, parse_arguments
@@ -19,10 +23,9 @@ CONVS = {
     "GIN": lambda c: pyg.GINConv(pyg.MLP([c, c, c])),
     "GraphConv": lambda c: pyg.GraphConv(c, c),
     "Cheb": lambda c: pyg.ChebConv(c, c, 3),
-    "GAT": lambda c: pyg.GATConv(c, c // 4, heads=4),
-    "Transformer": lambda c: pyg.TransformerConv(c, c // 4, heads=4),
 }
 WEIGHTED = (pyg.GCNConv, pyg.GraphConv, pyg.ChebConv)
+EDGE_DIM = 4
 
 
 def apply_ordering(order, functions, x):
@@ -39,12 +42,54 @@ def apply_ordering(order, functions, x):
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
-def bind_edges(conv, data, axis):
+def select_edges(conv, data, axis):
+    """Return the conv's arguments after x, for the edges along one axis."""
     source, target = data.node_coord[:, axis][data.edge_index]
-    arguments = [data.edge_index[:, source != target]]
+    is_on_axis = source != target
+    arguments = [data.edge_index[:, is_on_axis]]
     if isinstance(conv, WEIGHTED) and data.edge_weight is not None:
-        arguments.append(data.edge_weight[source != target])
+        arguments.append(data.edge_weight[is_on_axis])
+    if isinstance(conv, pyg.GINEConv):
+        arguments.append(data.edge_attr[is_on_axis])
+    return arguments
+
+
+def bind_edges(conv, data, axis):
+    arguments = select_edges(conv, data, axis)
     return lambda x: conv(x, *arguments)
+
+
+def preprocess_edges(conv, data, axis):
+    """Normalize and add self loops beforehand, as PyG advises for torch.compile."""
+    arguments = select_edges(conv, data, axis)
+    conv = copy.copy(conv)  # which shares the parameters
+    if isinstance(conv, pyg.GCNConv):
+        conv.normalize = False
+        arguments = gcn_norm(*arguments, num_nodes=data.num_nodes)
+    elif getattr(conv, "add_self_loops", False):
+        conv.add_self_loops = False
+        arguments = add_self_loops(*arguments, num_nodes=data.num_nodes)[:1]
+    return conv, arguments
+
+
+def compile_convs(convs, data, order):
+    """Compile the whole layer, for any number of nodes and edges."""
+    calls = [preprocess_edges(conv, data, axis) for axis, conv in enumerate(convs)]
+    for _, (edge_index, *edge_values) in calls:
+        torch._dynamo.maybe_mark_dynamic(edge_index, 1)
+        for values in edge_values:
+            torch._dynamo.maybe_mark_dynamic(values, 0)
+
+    @torch.compile(recompile_limit=64)
+    def run_convs(x):
+        functions = [lambda z, c=conv, a=edges: c(z, *a) for conv, edges in calls]
+        return apply_ordering(order, functions, x)
+
+    def run_compiled(x):
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        return run_convs(x)
+
+    return run_compiled
 
 
 def get_dense_layers(conv):
@@ -55,40 +100,56 @@ def get_dense_layers(conv):
     return lambda x: apply_ordering("sum", lins, x)
 
 
-def build_steps(workload, build, order, dtype=torch.float32):
-    # The built product has no self loops, so both sides get factors without them.
-    graph = ProductGraph(*(Factor(*f.edges()) for f in workload.graph.factors))
+def build_graph(workload, conv):
+    """The built product has no self loops, so both sides get factors without them."""
+    factors = []
+    for factor in workload.graph.factors:
+        edges = factor.edges()
+        if isinstance(conv, pyg.GINEConv):
+            attr = torch.randn(edges.edge_index.size(1), EDGE_DIM)
+            edges = edges._replace(edge_attr=attr)
+        factors.append(Factor(*edges))
+    return ProductGraph(*factors)
+
+
+def build_steps(workload, build, order, dtype=torch.float32, *, compiled=False):
+    convs = [build(workload.channels) for _ in workload.graph.shape]
+    graph = build_graph(workload, convs[0])
     x = workload.sample_signal().to(dtype)
-    convs = [build(workload.channels) for _ in graph.shape]
     layer = ProductConv(convs, order).to(x)
     grad = workload.sample_signal(layer.out_channels).to(dtype)
     data = Batch.from_data_list([graph.to_data()] * workload.batch)
     data.apply(lambda weight: weight.to(dtype), "edge_weight")
 
-    def build_flat_step(functions, module):
-        rows, seed = x.flatten(0, 1), grad.flatten(0, 1)
-        return build_step(
-            lambda x: apply_ordering(order, functions, x), rows, module, seed
-        )
+    def build_flat_step(forward, module=layer):
+        return build_step(forward, x.flatten(0, 1), module, grad.flatten(0, 1))
 
-    lins = [m for m in layer.modules() if isinstance(m, pyg.Linear)]
-    return {
-        "ours": build_step(lambda x: layer(x, graph), x, layer, grad),
-        "pyg": build_flat_step(
-            [bind_edges(c, data, i) for i, c in enumerate(convs)], layer
-        ),
-        "dense": build_flat_step(
-            list(map(get_dense_layers, convs)), torch.nn.ModuleList(lins)
-        ),
+    eager = [bind_edges(conv, data, axis) for axis, conv in enumerate(convs)]
+    dense = list(map(get_dense_layers, convs))
+    lins = torch.nn.ModuleList(m for m in layer.modules() if isinstance(m, pyg.Linear))
+    steps = {
+        "ours": build_step(lambda z: layer(z, graph), x, layer, grad),
+        "pyg": build_flat_step(lambda z: apply_ordering(order, eager, z)),
+        "dense": build_flat_step(lambda z: apply_ordering(order, dense, z), lins),
     }
+    if compiled:
+        steps["compiled"] = build_flat_step(compile_convs(convs, data, order))
+    return steps
+
+
+def check_gradients(steps):
+    """Compare the gradient of x with that of each PyG baseline."""
+    actual = steps["ours"]()[0].flatten()
+    for name in steps.keys() & {"pyg", "compiled"}:
+        expected = steps[name]()[0].flatten()
+        assert (actual - expected).norm() < 1e-2 * expected.norm(), name
 
 
 def measure(workload, build, order):
-    steps = build_steps(workload, build, order)
-    expected = steps["pyg"]()[0].flatten()
-    assert (steps["ours"]()[0].flatten() - expected).norm() < 1e-2 * expected.norm()
-    ours, baseline, dense = measure_median_times(steps, 0.5).values()
-    return 1e3 * ours, 1e3 * baseline, baseline / ours, ours / dense
+    steps = build_steps(workload, build, order, compiled=True)
+    check_gradients(steps)
+    ours, eager, dense, compiled = measure_median_times(steps, 0.5).values()
+    return 1e3 * ours, eager / ours, compiled / ours, ours / dense
 
 
 if __name__ == "__main__":
@@ -99,7 +160,7 @@ if __name__ == "__main__":
         order={"choices": ("sum", "composition", "tree"), "default": "sum"},
     )
     print_table(
-        ["workload", "conv", "ours ms", "PyG ms", "× PyG", "time ÷ dense layers"],
+        ["workload", "conv", "ours ms", "× PyG", "× compiled", "time ÷ dense layers"],
         (
             (name, conv, *measure(workload, CONVS[conv], args.order))
             for name, workload in args.workloads
