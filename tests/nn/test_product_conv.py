@@ -311,8 +311,8 @@ def test_forward_raises_on_invalid_input():
     with pytest.raises(ValueError, match="made for 3 factors"):
         ProductConv(SQUARE + SQUARE[:1])(x, grid)
     huge = ProductGraph.grid(20_000, 20_000)
-    with pytest.raises(ValueError, match="GATConv on copies of factor 0"):
-        ProductConv([pyg.GATConv(1, 1)] * 2)(
+    with pytest.raises(ValueError, match="LEConv on copies of factor 0"):
+        ProductConv([pyg.LEConv(1, 1)] * 2)(
             torch.zeros(1).expand(20_000, 20_000, 1), huge
         )
 

@@ -103,7 +103,7 @@ class _Call(NamedTuple):
             validate_graph_size(
                 copy_count * message_count,
                 f"running {type(self.conv).__name__} on copies of factor {self.axis}",
-                "use a smaller batch, or a GCN, SAGE, GIN, GraphConv or Cheb conv",
+                "use a smaller batch, or a conv that needs no copies, such as GCNConv",
             )
         rows = x.flatten(0, -2)
         mask = self.adjacency.mask
