@@ -72,6 +72,13 @@ def test_scipy_accepts_it_as_operator_and_preconditioner():
     assert cg(matrix, b, M=inverse, maxiter=8)[1] == 0 != cg(matrix, b, maxiter=8)[1]
 
 
+@pytest.mark.parametrize("method", ["analyze", "synthesize", "__matmul__", "solve"])
+@pytest.mark.parametrize("shape", [(14,), (14, 1)])
+def test_one_array_column_gives_the_result_of_a_tensor(mmf, method, shape):
+    x = torch.randn(shape, dtype=torch.float64)
+    assert_close(getattr(mmf, method)(x.numpy()), getattr(mmf, method)(x))
+
+
 def test_reconstruct(mmf):
     assert_close(mmf.reconstruct(), oracle.compute_approximation(mmf))
 

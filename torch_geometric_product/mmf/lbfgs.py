@@ -4,6 +4,7 @@ A tangent vector holds the k (k − 1) / 2 angles of each rotation. The retracti
 Cayley transform, and the vector transport is the identity.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy import ndarray
 from torch_geometric_product.mmf._lazy import kernels
 
 _MEMORY = 16  # pairs of a step s and its change of the gradient y
+# After a call of BLAS its threads spin, and would halve the speed of the objective.
+_dot = functools.partial(np.einsum, "...i,i->...")
 
 
 class LBFGS:
@@ -38,7 +41,7 @@ class LBFGS:
 
     def update(self, value: float, gradient: ndarray) -> None:
         """Accept the trial by Armijo's rule or backtrack, and set the next trial."""
-        if value <= self.value + 1e-4 * (self._gradient @ self._step):
+        if value <= self.value + 1e-4 * _dot(self._gradient, self._step):
             self._store_pair(self._step, gradient - self._gradient)
             self.rotations = self.trial
             self.value = value
@@ -56,21 +59,21 @@ class LBFGS:
 
     def _store_pair(self, s: ndarray, y: ndarray) -> None:
         """Replace the oldest pair. One with negative curvature gets zero weight."""
-        curvature = s @ y
-        square = y @ (self._preconditioner * y)
+        curvature = _dot(s, y)
+        square = _dot(y, self._preconditioner * y)
         if min(curvature, square) > 1e-100:
             z = s / curvature
             self._scale = curvature / square
         else:
             z = 0 * s
             self._scale *= 2 * self._length
-        self._z -= (self._z @ y)[:, None] * z
+        self._z -= _dot(self._z, y)[:, None] * z
         self._z[self._index] = z
         self._y[self._index] = y
         self._curvature[self._index] = curvature
         self._index = (self._index + 1) % _MEMORY
 
     def _apply_inverse_hessian(self, x: ndarray) -> ndarray:
-        alpha = self._z @ x
-        x = self._scale * self._preconditioner * (x - alpha @ self._y)
-        return x + (self._curvature * alpha - self._y @ x) @ self._z
+        alpha = _dot(self._z, x)
+        x = self._scale * self._preconditioner * (x - _dot(self._y.T, alpha))
+        return x + _dot(self._z.T, self._curvature * alpha - _dot(self._y, x))

@@ -164,6 +164,8 @@ class MMF(Serializable):
                 f"{x.dtype} {x.layout} with shape {list(x.shape)}; put the nodes first"
             )
         columns = x.cpu().reshape(self.num_nodes, x.shape[1:].numel())
+        if columns.size(1) == 1 and not isinstance(value, Tensor):  # needs no gradient
+            columns = columns[:, 0]
         y = method(operator, columns.to(torch.promote_types(x.dtype, self.core.dtype)))
         return y.reshape(x.shape).to(x.device)
 

@@ -201,6 +201,24 @@ def rotate_rows(
 
 
 @fast_kernel
+def rotate_vector(
+    x: ndarray, tuples: ndarray, rotations: ndarray, inverse: bool, scratch: ndarray
+) -> None:
+    """Multiply one vector by U or its inverse, in place. ``scratch`` has k entries."""
+    k = tuples.shape[1]
+    for step in range(len(tuples)):
+        r = np.uint64(len(tuples) - 1 - step if inverse else step)
+        for b in range(k):
+            scratch[b] = x[np.uint64(tuples[r, b])]
+        for a in range(k):
+            total = x.dtype.type(0)
+            for b in range(k):
+                weight = rotations[r, b, a] if inverse else rotations[r, a, b]
+                total += weight * scratch[b]
+            x[np.uint64(tuples[r, a])] = total
+
+
+@fast_kernel
 def retract_rotations(
     rotations: ndarray, angles: ndarray, out: ndarray, system: ndarray
 ) -> None:
