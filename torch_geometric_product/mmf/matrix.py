@@ -9,8 +9,8 @@ from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product._array_graph.arcs import to_float_array
 from torch_geometric_product._array_graph.csr import CSR
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._graph_io import is_sparse, read_matrix
-from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product._validation import to_tensor, validate_edge_weight
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from torch_geometric_product import ops
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product.mmf._lazy import kernels
 
 

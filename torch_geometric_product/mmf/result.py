@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._migrations.mmf import (
     CoreInverse as _CoreInverse,  # noqa: F401 (for pickles)
 )

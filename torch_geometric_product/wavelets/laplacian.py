@@ -8,8 +8,8 @@ from numpy import ndarray
 from torch_geometric_product._array_graph.arcs import to_float_array
 from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._array_graph.sorting import group_pairs
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._graph_io import Edges
-from torch_geometric_product._jit.arrays import to_array
 from torch_geometric_product.mmf.matrix import DENSE_SIZE, NumpyMatrix, sparse
 
 

@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 
 from torch_geometric_product import ops
-from torch_geometric_product._jit.arrays import to_array
+from torch_geometric_product._compat import to_array
 from torch_geometric_product.mmf import MMF, fit_mmf
 from torch_geometric_product.mmf.matrix import NumpyMatrix, sparse
 from torch_geometric_product.wavelets.spectrum import ProjectedLaplacian
