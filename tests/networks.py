@@ -11,6 +11,7 @@ from tests.oracles import randomize_parameters, sample_graph
 from torch_geometric_product import (
     AdaptiveFactor,
     Factor,
+    ProductBatch,
     ProductGraph,
     WaveletBasis,
     use_backend,
@@ -86,6 +87,26 @@ class EdgeIndexCall(torch.nn.Module):
 
     def forward(self, x, _):
         return self.conv(x, self.edge_index, self.edge_weight, self.node_coord)
+
+
+class ProductBatchCall(torch.nn.Module):
+    """Calls a layer on the products of shapes (3, 3) and (2, 3)."""
+
+    def __init__(self, conv):
+        super().__init__()
+        self.conv = conv
+        self.first_ptr = Buffer(torch.tensor([0, 3, 5]))
+        self.second_ptr = Buffer(torch.tensor([0, 3, 6]))
+        self.edge_index = Buffer(torch.tensor([[3, 0, 1, 2, 2], [4, 1, 2, 1, 2]]))
+        self.edge_weight = torch.nn.Parameter(torch.ones(5))
+        self.edge_attr = Buffer(torch.randn(5, C))
+
+    def forward(self, x, _):
+        edges = {"edge_index": self.edge_index, "edge_attr": self.edge_attr}
+        weight = self.edge_weight.exp()
+        first = Batch(ptr=self.first_ptr, num_nodes=5, edge_weight=weight, **edges)
+        second = Batch(ptr=self.second_ptr, num_nodes=6, **edges)
+        return self.conv(x, ProductBatch(first, second))
 
 
 class GridCall(torch.nn.Module):
@@ -225,6 +246,12 @@ ALL_MODELS = MODELS | {
     "edge_index": lambda: Model(EdgeIndexCall(AnisotropicConv(C, 6)), None),
     "edge_index_convs": lambda: Model(
         EdgeIndexCall(ProductConv([pyg.GCNConv(C, 6), pyg.GATConv(C, 6)])), None
+    ),
+    "product_batch": lambda: Model(
+        ProductBatchCall(
+            ProductConv([pyg.GCNConv(C, 6), pyg.GINEConv(torch.nn.Linear(C, 6))])
+        ),
+        None,
     ),
     "off_axis": lambda: Model(
         EdgeIndexCall(AnisotropicConv(C, 6, off_axis=True), [(0, 4), (8, 3)]), None

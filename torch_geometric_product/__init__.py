@@ -8,6 +8,7 @@ from torch_geometric_product.product import (
     AdaptiveFactor,
     Factor,
     NearProductGraph,
+    ProductBatch,
     ProductGraph,
 )
 from torch_geometric_product.wavelets import WaveletBasis
@@ -17,6 +18,7 @@ __all__ = [
     "Factor",
     "FourierBasis",
     "NearProductGraph",
+    "ProductBatch",
     "ProductGraph",
     "WaveletBasis",
     "factorize",

@@ -24,6 +24,7 @@ MAX_SYNCHRONIZATION_COUNTS = {
     "off_axis": 2,
     "edge_index_convs": 4,
     "matrix_completion": 8,
+    "product_batch": 11,  # all in its constructor
 }
 
 

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 
 from tests.oracles import build_adjacency, sample_factor
-from torch_geometric_product import Factor, NearProductGraph, ProductGraph
+from torch_geometric_product import Factor, NearProductGraph, ProductBatch, ProductGraph
 from torch_geometric_product._graph_io import Edges
 from torch_geometric_product.nn import AnisotropicConv
 from torch_geometric_product.product.normalization import describe_shift
@@ -30,8 +30,8 @@ class Case(NamedTuple):
     mask: torch.Tensor | None = None
 
 
-def sample_product(**options):
-    factors = [Factor(*sample_factor(size).edges()) for size in SHAPE]
+def sample_product(shape=SHAPE, **options):
+    factors = [Factor(*sample_factor(size).edges()) for size in shape]
     return ProductGraph(*factors, **options)
 
 
@@ -77,12 +77,23 @@ def build_approximate_case():
     return Case(sample_signal(12), graph, data)
 
 
+def build_batch_case():
+    products = [sample_product(), sample_product(shape=(2, 5))]
+    factors = [
+        Batch.from_data_list([ProductGraph(p[axis]).to_data() for p in products])
+        for axis in range(2)
+    ]
+    data = Batch.from_data_list([product.to_data() for product in products])
+    return Case(sample_signal(22), ProductBatch(*factors), data)
+
+
 CASES = {
     "grid": build_grid_case,
     "permuted": build_permuted_case,
     "edge_index": build_edge_index_case,
     "masked": build_masked_case,
     "approximate": build_approximate_case,
+    "batch": build_batch_case,
 }
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from torch_geometric_product.product.adaptive import AdaptiveFactor
+from torch_geometric_product.product.batch import ProductBatch
 from torch_geometric_product.product.coarse import CoarseFactor
 from torch_geometric_product.product.factor import AnyLengthPath, Factor
 from torch_geometric_product.product.graph import ProductGraph
@@ -21,4 +22,10 @@ torch.serialization.add_safe_globals(
     ]
 )
 
-__all__ = ["AdaptiveFactor", "Factor", "NearProductGraph", "ProductGraph"]
+__all__ = [
+    "AdaptiveFactor",
+    "Factor",
+    "NearProductGraph",
+    "ProductBatch",
+    "ProductGraph",
+]

@@ -173,6 +173,8 @@ class Adjacency(abc.ABC):
         offsets: As in :class:`EdgePattern`.
         rank: Likewise.
         lambda_max: The values of the ``lambda_max`` attribute that the user gave.
+        sample_index: Each node's sample in a ``ProductBatch``. Each sample then has its
+            own ``lambda_max``.
         mask: An ``Explainer``'s scale for each edge's message.
         label_fibers: Returns each node's fiber, if the nodes form several fibers.
         is_well_scaled: Whether all weights are known to be in ``WELL_SCALED_RANGE``.
@@ -186,6 +188,7 @@ class Adjacency(abc.ABC):
     offsets: tuple[int, ...] | None = None
     rank: Tensor | None = None
     lambda_max: tuple[float, ...] = ()
+    sample_index: Tensor | None = None
     mask: Tensor | None = None
     label_fibers: Callable[[], Tensor] | None = None
     is_well_scaled = False

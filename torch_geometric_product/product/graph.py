@@ -107,8 +107,8 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
         if sum(isinstance(g, Batch) and g.num_graphs > 1 for g in graphs) > 1:
             raise ValueError(
                 "two factors are Batch objects, so their product would pair every "
-                "graph of one with every graph of the other; batch each pair's "
-                "ProductGraph(...).to_data() instead"
+                "graph of one with every graph of the other; for the product of each "
+                "pair, use ProductBatch(first, second)"
             )
         modules = [_to_factor(graph, weight) for graph in graphs]
         self.factors: Sequence[Factor] = _FactorList(modules)  # type: ignore[assignment]

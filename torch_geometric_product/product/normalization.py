@@ -161,7 +161,12 @@ def compute_scaled_laplacian(
     adjacency: Adjacency, weight: Tensor, normalization: str | None
 ) -> Entries:
     """``ChebConv``'s ``2 L / λmax - I``. By default λmax is twice L's largest entry."""
-    lambda_max = get_lambda_max(adjacency)
+    fiber = adjacency.sample_index  # all fibers of a sample have the same λmax
+    lambda_max: Tensor | float | None
+    if fiber is not None and adjacency.lambda_max:
+        lambda_max = weight.new_tensor(adjacency.lambda_max)[fiber]
+    else:
+        lambda_max = get_lambda_max(adjacency)
     ends: Ends = {"source": "source"}
     if normalization == "sym":
         ends["target"] = "source"
@@ -175,9 +180,10 @@ def compute_scaled_laplacian(
         weight = _divide_weights(adjacency, weight, degrees)
         diagonal = torch.ones_like(diagonal)
     if lambda_max is not None:
-        radius = torch.full_like(diagonal, lambda_max / 2)
-    elif normalization is None and adjacency.label_fibers is not None:
-        fiber = adjacency.label_fibers()
+        radius = torch.zeros_like(diagonal) + lambda_max / 2
+    elif fiber is not None or (normalization is None and adjacency.label_fibers):
+        if fiber is None:
+            fiber = adjacency.label_fibers()  # type: ignore[misc]
         index = torch.cat([adjacency.gather("target", fiber), fiber])
         entries = torch.cat([-weight, diagonal])
         largest = torch.full_like(diagonal, -math.inf)

@@ -13,9 +13,11 @@ from torch_geometric import nn as pyg
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from torch_geometric_product._graph_io import Edges
+from torch_geometric_product.nn._executors.base import LinearFilter
 from torch_geometric_product.nn._executors.generic import GenericExecutor
 from torch_geometric_product.nn._executors.linear import (
     apply_gin_network,
+    apply_to_rows,
     has_standard_propagation,
     is_plain_linear,
 )
@@ -29,6 +31,7 @@ from torch_geometric_product.ops.aggregate import (
     plan_edges,
 )
 from torch_geometric_product.product.adjacency import Adjacency, SparseAdjacency
+from torch_geometric_product.product.domains.base import Domain
 
 _REDUCTIONS = {
     pyg.SumAggregation: "sum",
@@ -76,6 +79,19 @@ class AttentionExecutor(GenericExecutor):
         if type(conv) is pyg.GINEConv:
             return reduce is not None
         return reduce in ("max", "min")  # a sum is a sparse product
+
+    def run(self, domain: Domain, x: Tensor, axis: int) -> Tensor | LinearFilter:
+        conv = self.conv
+        if type(conv) is pyg.GINEConv and type(conv.aggr_module) is pyg.SumAggregation:
+            kernel = domain.get_gine_kernel(axis)
+            if kernel is not None:
+                edges = domain.get_adjacency(axis).get_edges()
+                attr: Any = _select_features(conv, edges, x).edge_attr
+                if self._can_fuse(x, attr):
+                    if conv.lin is not None:
+                        attr = conv.lin(attr)
+                    return apply_to_rows(conv.nn, kernel(x, attr, 1 + conv.eps))
+        return super().run(domain, x, axis)
 
     def run_fibers(
         self, x: Tensor, adjacency: Adjacency, dim: int, *, axis: int

@@ -79,9 +79,12 @@ class GINExecutor(GenericExecutor):
 
 def apply_gin_network(conv: Any, x: Tensor, aggregated: Tensor) -> Tensor:
     """Return ``conv.nn((1 + conv.eps) * x + aggregated)``."""
-    y = aggregated.addcmul((1 + conv.eps).to(x.dtype), x)
-    # On more than two dimensions, a BatchNorm would normalize the wrong one.
-    rows = conv.nn(y.flatten(0, -2))
+    return apply_to_rows(conv.nn, aggregated.addcmul((1 + conv.eps).to(x.dtype), x))
+
+
+def apply_to_rows(network: Module, x: Tensor) -> Tensor:
+    """On more than two dimensions, a ``BatchNorm`` would normalize the wrong one."""
+    rows = network(x.flatten(0, -2))
     return rows.reshape(*x.shape[:-1], rows.size(-1))
 
 

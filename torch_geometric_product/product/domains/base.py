@@ -15,6 +15,9 @@ from torch_geometric_product.product.normalization import Normalization
 type FiberFunction = Callable[[Tensor, Adjacency, int], Tensor]
 """Takes a signal, an adjacency, and the dimension of the signal that it acts on."""
 
+type GINEKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes x, edge features e and a weight w, and returns ``w xᵢ + Σⱼ relu(xⱼ + e)``."""
+
 
 class SignalOrder(Protocol):
     """Converts between the user's form of a signal and its canonical form."""
@@ -84,6 +87,10 @@ class Domain(abc.ABC):
         A *fiber* is one copy of a factor in one sample. The function may change only
         the number of channels.
         """
+
+    def get_gine_kernel(self, axis: int) -> GINEKernel | None:
+        """Return a kernel on ``get_adjacency(axis)`` that bypasses ``map_fibers``."""
+        return None
 
     def reject_off_axis_edges(self) -> None:  # noqa: B027
         """Raise an error if an edge changes several coordinates."""

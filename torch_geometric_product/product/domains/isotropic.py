@@ -1,7 +1,7 @@
 """The shift of a whole product, whose degrees are the sums of its factors' degrees."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -67,13 +67,16 @@ def build_kronecker_shift(
     x: Tensor,
     *,
     local_nodes: Sequence[slice] = (),
+    align: Callable[[Tensor, Tensor, int], Tensor] | None = None,
 ) -> ops.Shift:
     """Return the shift as a sum of products along the factors, between two scalings.
 
     ``local_nodes`` gives the nodes of each factor that x holds, if it is a shard.
+    ``align`` replaces ``_align_with_signal``, if x is not a grid.
     """
     axes = range(domain.num_factors)
     grid_shape = x.shape[1:-1]
+    align = align or _align_with_signal
 
     def sum_products(shifts: list[ops.Shift], z: Tensor) -> Tensor:
         grid = z.unflatten(1, grid_shape)
@@ -100,7 +103,7 @@ def build_kronecker_shift(
             degree = adjacencies[axis].sum_at(end, weights[axis].abs())
             if local_nodes:
                 degree = degree[..., local_nodes[axis]]
-            total = total + _align_with_signal(degree, x, axis)
+            total = total + align(degree, x, axis)
         return replace_zeros(total).flatten(1, -2) ** (1 / len(ends))
 
     divisors = [compute_divisor(end) for end in ends]
