@@ -12,9 +12,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from torch_geometric_product import ops
+from torch_geometric_product._array_graph.arcs import Arcs
+from torch_geometric_product._array_graph.chains import rank_chain
 from torch_geometric_product._graph_io import Edges
 from torch_geometric_product.fourier import transforms
-from torch_geometric_product.product._chains import list_traversals
 
 MAX_DENSE_NODES = 8_192  # eigh takes cubic time, and 2 GB at this size
 _MAX_DENSE_CHAIN_NODES = 512  # up to this size, a matrix product is faster than an FFT
@@ -128,7 +129,9 @@ def read_factor(edges: Edges) -> UndirectedFactor:
     matrix = (high - is_negative * high + is_negative * low).tocoo()
     chain = None
     if matrix.nnz and 0 < matrix.data.min() == matrix.data.max():
-        chain = next(iter(list_traversals(*matrix.coords, size)), None)
+        rank = rank_chain(Arcs(size, *np.array(matrix.coords, np.int32)))
+        if rank is not None:
+            chain = rank.argsort()
     if chain is None and size > MAX_DENSE_NODES:
         raise ValueError(
             f"a factor of graph has {size:,} nodes, but the limit for eigenvectors is "
