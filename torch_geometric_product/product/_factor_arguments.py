@@ -78,10 +78,12 @@ def is_edge_index(value: object, edge_weight: Tensor | None) -> bool:
     if not hasattr(value, "__array__") or is_sparse(value):
         return False
     array = to_tensor(value, "edge_index")
+    if array.dim() > 2:
+        return False
     if array.shape == (2, 2):  # either two edges or a matrix
         is_integer = not array.is_floating_point() and array.dtype != torch.bool
         return is_integer or edge_weight is not None
-    return array.dim() < 2 or (array.dim() == 2 and array.size(0) != array.size(1))
+    return array.dim() < 2 or array.size(0) != array.size(1)
 
 
 def _is_learnable_matrix(tensor: Tensor | None, size: int) -> bool:
