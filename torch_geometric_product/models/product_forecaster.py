@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Dropout, Embedding, Linear, Module, ModuleList, ReLU, Sequential
+from torch.nn import Embedding, Linear, Module, ModuleList
 
 from torch_geometric_product._compat import is_tracing
 from torch_geometric_product._graph_io import Graph
@@ -21,6 +21,11 @@ from torch_geometric_product._validation import (
     MAX_TERMS,
     validate_integer,
     validate_signal,
+)
+from torch_geometric_product.models._forecaster_block import (
+    Block,
+    TimeFirst,
+    build_conv,
 )
 from torch_geometric_product.models._forecaster_inputs import (
     fill_forward,
@@ -39,6 +44,7 @@ from torch_geometric_product.product import AdaptiveFactor, Factor, ProductGraph
 _CHUNK_NUMEL = 2**20  # hidden values of the samples that run together on a CPU
 _BOTTLENECK_PATCHES = 8  # the dense layers stop widening here, to stay linear in steps
 _MAX_LAYERS = 1_000
+_Block = Block  # the path in pickles of format 2
 
 
 class ProductForecaster(Serializable, Module):
@@ -157,7 +163,7 @@ class ProductForecaster(Serializable, Module):
             learned = AdaptiveFactor(self.num_nodes, learned_rank, low_rank=True)
             self.graphs.append(ProductGraph(nodes=learned, time=time))
         self.blocks = ModuleList(
-            _Block(
+            Block(
                 self._build_filters(hidden_channels, graph_degree, time_degree),
                 channels=hidden_channels,
                 width=width,
@@ -211,29 +217,16 @@ class ProductForecaster(Serializable, Module):
         self, channels: int, graph_degree: int, time_degree: int
     ) -> list[Module]:
         """Return a filter for each of ``self.graphs``."""
-
-        def build_conv(degree: list[int], normalization: str = "rw") -> Module:
-            return AnisotropicConv(
-                channels,
-                channels,
-                degree=degree,
-                num_factors=len(degree),
-                basis="monomial",
-                normalization=normalization,
-                bias=False,
-            )
-
+        filters: list[Module] = []
         axes = self.graphs[0].names
         if self.dynamic_graph or axes == ("time", "nodes"):
-            filters: list[Module] = [
-                _TimeFirst(build_conv([time_degree, graph_degree]))
-            ]
+            filters.append(TimeFirst(build_conv(channels, [time_degree, graph_degree])))
         elif axes == ("nodes", "time"):
-            filters = [build_conv([graph_degree, time_degree])]
+            filters.append(build_conv(channels, [graph_degree, time_degree]))
         else:
-            filters = [build_conv([time_degree])]
+            filters.append(build_conv(channels, [time_degree]))
         if len(self.graphs) > 1:
-            filters.append(build_conv([1, 0], "adjacency"))
+            filters.append(build_conv(channels, [1, 0], "adjacency"))
         return filters
 
     @torch.no_grad()
@@ -447,43 +440,6 @@ class ProductForecaster(Serializable, Module):
             f"{type(self).__name__}({self.num_nodes}, steps={self.steps}, "
             f"horizon={self.horizon}, channels={self.channels})"
         )
-
-
-class _Block(Module):
-    """The sum of one filter for each graph, then an MLP over all patches of a node."""
-
-    def __init__(
-        self,
-        filters: list[Module],
-        *,
-        channels: int,
-        width: int,
-        mlp_width: int,
-        dropout: float,
-    ) -> None:
-        super().__init__()
-        self.channels = channels
-        self.convs = ModuleList(filters)
-        self.mlp = Sequential(
-            Linear(width, mlp_width), ReLU(), Dropout(dropout), Linear(mlp_width, width)
-        )
-
-    def forward(self, h: Tensor, graphs: list[ProductGraph]) -> Tensor:
-        patches = h.unflatten(-1, (-1, self.channels))
-        for conv, graph in zip(self.convs, graphs, strict=True):
-            h = h + conv(patches, graph).flatten(2)
-        return h + self.mlp(h)
-
-
-class _TimeFirst(Module):
-    """Runs a conv on time × nodes, as a matrix for each step needs time before it."""
-
-    def __init__(self, conv: Module) -> None:
-        super().__init__()
-        self.conv = conv
-
-    def forward(self, patches: Tensor, graph: ProductGraph) -> Tensor:
-        return self.conv(patches.transpose(1, 2), graph).transpose(1, 2)
 
 
 def _select_rows(tensor: Any, rows: slice) -> Any:
