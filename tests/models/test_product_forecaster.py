@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import dense_to_sparse
 
 from tests.oracles import assert_same_function, randomize_parameters
-from torch_geometric_product import Factor
+from torch_geometric_product import Factor, ProductGraph
 from torch_geometric_product.models import ProductForecaster, product_forecaster
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -243,6 +243,7 @@ def test_forms_of_a_shared_dynamic_graph_agree(monkeypatch):
     index, weight = dense_to_sparse(matrix)
     for graph in (
         matrix,
+        ProductGraph(matrix),
         matrix[None, None],
         matrix.expand(2, 1, -1, -1),
         Factor(matrix.expand(2, -1, -1)),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_geometric_product._compat import check_tensor
 from torch_geometric_product._validation import to_tensor, validate_integer
-from torch_geometric_product.product import Factor
+from torch_geometric_product.product import Factor, ProductGraph
 
 type Sizes = dict[str, list[int]]  # the name of each dimension, and its allowed sizes
 
@@ -47,7 +47,7 @@ def read_node_factor(
         }
         validate_tensor(matrices, "graph", sizes)
         return Factor(_sum_patches(matrices, patch_size))
-    factor = graph if isinstance(graph, Factor) else Factor.from_graph(graph)
+    factor = ProductGraph(graph)[0]
     if factor.num_nodes != num_nodes:
         raise ValueError(
             f"graph has {factor.num_nodes} nodes, but num_nodes is {num_nodes}; give "

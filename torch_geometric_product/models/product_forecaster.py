@@ -144,16 +144,17 @@ class ProductForecaster(Serializable, Module):
         output_count = len(self.quantiles or [0.5]) + self.has_season
         head_size = output_count * self.horizon * self.channels
         season_rows = max(math.prod(self.calendar), self.num_nodes * self.channels)
+        season_numel = self.has_season * season_rows * season_rank
         _validate_parameter_sizes(
             {
                 "steps or hidden_channels": 2 * bottleneck * width,
                 "patch_size or channels": patch_numel * hidden_channels,
                 "horizon or channels": head_size * width,
                 "steps, horizon or covariate_channels": known_size * bottleneck,
-                "num_nodes, steps or learned_rank": self.num_nodes
-                * max(width, learned_rank),
+                "num_nodes, steps or hidden_channels": self.num_nodes * width,
+                "num_nodes or learned_rank": self.num_nodes * learned_rank,
                 "calendar or hidden_channels": max(self.calendar, default=0) * width,
-                "calendar or season_rank": self.has_season * season_rows * season_rank,
+                "calendar, num_nodes or season_rank": season_numel,
             }
         )
 
@@ -259,9 +260,9 @@ class ProductForecaster(Serializable, Module):
             time: With a ``calendar``, the index of each sample's last history step,
                 ``[batch]``. Step 0 starts the shortest cycle, for example at midnight.
             mask: ``False`` marks further values of x as missing.
-            covariates: ``[batch, steps + horizon, nodes, covariate_channels]``, or only
-                the first ``steps`` of these if the future values are unknown. It and
-                ``mask`` may have size 1 for the batch or the nodes. It must be finite.
+            covariates: Finite values ``[batch, steps + horizon, nodes, channels]``, or
+                only the first ``steps`` of these if the future values are unknown. It
+                and ``mask`` may have size 1 for the batch or the nodes.
             graph: With ``dynamic_graph``, one graph in any form, or the matrices
                 ``[batch, steps, nodes, nodes]``, with size 1 for the batch or the steps
                 if these share them. A patch uses the mean of its steps' matrices.
