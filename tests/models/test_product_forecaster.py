@@ -256,7 +256,7 @@ def test_forms_of_a_shared_dynamic_graph_agree(monkeypatch):
     ("options", "message"),
     [
         ({"graph": sample_matrices(STEPS + 1)}, "graph must have shape"),
-        ({"graph": Factor(sample_matrices(STEPS))}, "graph must have shape"),
+        ({"graph": Factor(sample_matrices(STEPS))}, "matrices for 5 samples"),
         ({"graph": sample_matrices(STEPS).requires_grad_()}, "dynamic_graph=True"),
         ({"graph": sample_matrices(), "dynamic_graph": True}, "to each call"),
         ({"dynamic_graph": True}, "graph must be passed"),

@@ -150,7 +150,9 @@ def validate_tensor(
         any(actual == size for size in options)
         for actual, options in zip(value.shape, sizes.values(), strict=True)
     ):
-        expected = (" or ".join(map(str, options)) for options in sizes.values())
+        expected = (
+            " or ".join(dict.fromkeys(map(str, options))) for options in sizes.values()
+        )
         raise ValueError(
             f"{name} must have shape [{', '.join(expected)}], but has "
             f"{list(value.shape)}; the dimensions are {', '.join(sizes)}"

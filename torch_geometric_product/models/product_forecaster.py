@@ -200,6 +200,12 @@ class ProductForecaster(Serializable, Module):
             )
         if getattr(graph, "ndim", 0) == 3:  # steps, since there is no batch yet
             graph = graph[None]
+        if isinstance(graph, Factor) and graph.batch_size not in (None, 1):
+            raise ValueError(
+                f"graph is a Factor with matrices for {graph.batch_size} samples; pass "
+                "it to each call with dynamic_graph=True, or if the matrices are those "
+                "of steps, pass the tensor itself"
+            )
         nodes = self._read_graph(graph, batch_size=1)
         if nodes.batch_size is None:
             return ProductGraph(nodes=nodes, time=time)
