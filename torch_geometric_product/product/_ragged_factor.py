@@ -153,8 +153,8 @@ def read_ragged_factor(batch: Batch, weight: WeightKey, name: str) -> RaggedFact
     if not len(sizes) or sizes.min() < 1 or sizes.sum() != edges.num_nodes:
         raise ValueError(
             f"{name}.ptr must divide its {edges.num_nodes:,} nodes into graphs of at "
-            f"least one node, but is {batch.ptr}; drop empty graphs, and update ptr when "
-            "you add or remove nodes"
+            f"least one node, but is {batch.ptr}; drop empty graphs, and update ptr "
+            "when you add or remove nodes"
         )
     lambda_max = ()
     if "lambda_max" in batch:
