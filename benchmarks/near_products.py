@@ -110,7 +110,7 @@ def benchmark_masks(args):
         right_shape_count = 0
         for seed in range(args.seed, args.seed + args.runs):
             data = build_masked_grid(mask, np.random.default_rng(seed))
-            graph = factorize(data, approximate=True)
+            graph = factorize(data, approximate=True, num_factors=mask.ndim)
             scores.append(100 * compute_accuracy(graph.coord, data.true_coord))
             right_shape_count += list(graph.shape) == sorted(mask.shape)
         summary = f"{np.mean(scores):.1f} ({min(scores):.1f})"
