@@ -185,6 +185,14 @@ def test_last_axis_dense_factors_and_the_edge_index_call_are_fused(name):
 
 
 @pytest.mark.parametrize("name", CONVS)
+def test_one_fiber_that_does_not_fill_a_tile_takes_the_generic_path(name):
+    layer = ProductConv([CONVS[name]()])
+    graph = ProductGraph(sample_factor(5, attr=EDGE_DIM))
+    with forbid_generic_path(), pytest.raises(AssertionError):
+        layer(torch.randn(5, C), graph)
+
+
+@pytest.mark.parametrize("name", CONVS)
 def test_a_factor_without_edges(name, backend):
     conv = randomize_parameters(CONVS[name]())
     index = torch.empty(2, 0, dtype=torch.long)

@@ -109,18 +109,18 @@ class AttentionExecutor(GenericExecutor):
         conv = self.conv
         if not self.supports(conv) or not has_standard_propagation(conv):
             return False
-        signature = self.get_signature()
+        if (
+            type(conv) in (pyg.GINConv, pyg.GINEConv)
+            and self.get_signature().mixes_graphs
+        ):
+            return False
         if edge_attr is None:
-            has_valid_edges = "edge_attr" not in signature.required
+            has_valid_edges = "edge_attr" not in self._signature.required
         else:
             has_valid_edges = edge_attr.dim() == 2 and edge_attr.is_floating_point()
             if type(conv) is pyg.GINEConv and conv.lin is None:
                 has_valid_edges &= edge_attr.size(-1) == x.size(-1)
-        return (
-            has_valid_edges
-            and not signature.mixes_graphs
-            and _has_plain_linears(conv, x, edge_attr)
-        )
+        return has_valid_edges and _has_plain_linears(conv, x, edge_attr)
 
 
 def _select_features(conv: Any, edges: Edges, x: Tensor) -> Edges:

@@ -14,6 +14,7 @@ from torch_geometric.lazy_loader import LazyLoader
 
 from torch_geometric_product._compat import (
     is_func_transform_active,
+    is_tracing,
     is_vectorized_gradient,
 )
 from torch_geometric_product.ops.aggregate import _torch
@@ -55,7 +56,9 @@ def is_efficient(aggregation: Aggregation, x: Tensor, dim: int) -> bool:
     if not _has_kernels(x):
         return True
     fiber_count = math.prod(x.shape[:dim]) * math.prod(x.shape[dim + 1 : -1])
-    return not 0 < fiber_count * aggregation.split_channels().heads < LANES
+    if aggregation.message == "copy":  # edge features pay only if fibers share them
+        aggregation = aggregation.split_channels()
+    return not 0 < fiber_count * aggregation.heads < LANES
 
 
 def aggregate(
@@ -99,7 +102,7 @@ class _Aggregate(torch.autograd.Function):
     def forward(ctx: Any, aggregation: Aggregation, *tensors: Tensor) -> Tensor:
         ctx.aggregation = aggregation
         ctx.save_for_backward(*tensors)
-        return _aggregate(tensors, None, False, *aggregation)[0]
+        return _run_kernel(aggregation, tensors, None, False)[0]
 
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -114,8 +117,19 @@ class _Aggregate(torch.autograd.Function):
                 ctx.aggregation, Operands(*tensors[:5]), y_grad
             )
         else:
-            grads = _aggregate(tensors, y_grad, needs_grad[1], *ctx.aggregation)
+            grads = _run_kernel(ctx.aggregation, tensors, y_grad, needs_grad[1])
         return None, *(grads[i] if x else None for i, x in enumerate(needs_grad))
+
+
+def _run_kernel(
+    aggregation: Aggregation,
+    tensors: Sequence[Any],
+    y_grad: Tensor | None,
+    needs_edge_grad: bool,
+) -> list[Tensor]:
+    """Only a traced program needs the operator, which takes longer to call."""
+    function = _operator if is_tracing() else _aggregate
+    return function(tensors, y_grad, needs_edge_grad, *aggregation)
 
 
 def _differentiate_steps(
@@ -148,7 +162,6 @@ def _allocate_outputs(
     return [x.new_empty((0, 0) if z is None else z.shape) for z in inputs]
 
 
-@register_operator(_allocate_outputs)
 def _aggregate(
     tensors: Sequence[Tensor | None],
     y_grad: Tensor | None,
@@ -173,3 +186,6 @@ def _aggregate(
     )
     arguments = Aggregation(*fields), Operands(*tensors[:5]), CSRPattern(*tensors[5:])
     return _numba.run_aggregation(*arguments, y_grad, needs_edge_grad)
+
+
+_operator = register_operator(_allocate_outputs)(_aggregate)

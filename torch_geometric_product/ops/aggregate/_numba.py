@@ -1,5 +1,6 @@
 """Divides an aggregation into tasks, and runs the numba kernel."""
 
+import functools
 import math
 
 import numpy as np
@@ -35,10 +36,11 @@ def run_aggregation(
     needs_edge_grad: bool,
 ) -> list[Tensor]:
     """Return the output, or the gradients of ``x``, ``edge_attr`` and ``scale``."""
-    _check_shapes(aggregation, operands, pattern)
+    if y_grad is None:
+        _check_shapes(aggregation, operands, pattern)
     aggregation = aggregation.split_channels()
     problem = _describe_problem(aggregation, operands, pattern)
-    dtype = np.result_type(problem.keep_scale)
+    dtype = np.dtype(type(problem.keep_scale))
     x, edge, scale = (_to_signal(tensor, dtype) for tensor in operands[:3])
     absent = _to_signal(None, dtype)
     new_empty = get_backend(operands.x).new_empty
@@ -67,7 +69,7 @@ def run_aggregation(
     def run_task(i: int) -> None:
         sources = _allocate_tiles(aggregation, inputs)
         targets = _allocate_tiles(aggregation, (*outputs, sums[0][i], sums[1][i]))
-        weights = _allocate((3, problem.col.size, 1, LANES), dtype)
+        weights = np.empty((3, problem.col.size, 1, LANES), dtype)
         lanes = np.empty((3, LANES), np.intp)
         start = i * tile_count // task_count * LANES
         stop = min((i + 1) * tile_count // task_count * LANES, lane_count)
@@ -77,7 +79,13 @@ def run_aggregation(
     run_tasks(run_task, task_count)
     if y_grad is None:
         return [result]
-    return [result, *(torch.from_numpy(array).sum((0, 1, 3)) for array in sums)]
+    grads = [result]
+    for array in sums:
+        if array.shape[-1]:
+            grads.append(torch.from_numpy(array).sum((0, 1, 3)))
+        else:
+            grads.append(result.new_empty(0, 0))
+    return grads
 
 
 def _check_shapes(
@@ -131,31 +139,40 @@ def _allocate_tiles(
     key_block = 1 if key_channels == 1 < value_channels else BLOCK
     key_column = aggregation.heads * key_channels
     value_column = x.shape[3] - aggregation.heads * value_channels
-    value = _allocate_tile(x, value_column, value_channels, BLOCK)
-    if key_column == value_column:
-        key = value[0], value[1]._replace(channels=0)
-    else:
-        key = _allocate_tile(x, key_column, key_channels, key_block)
-    tiles, columns = zip(
-        _allocate_tile(x, 0, key_channels, key_block),
-        key,
-        value,
-        _allocate_tile(y, 0, value_channels, BLOCK),
-        _allocate_tile(edge, 0, aggregation.get_edge_channels(), key_block),
-        _allocate_tile(scale, 0, key_channels, key_block),
-        strict=True,
-    )
-    return Tiles(*tiles), columns
+    has_keys = key_column != value_column  # other than the values
+    parts = [
+        (x, 0, key_channels, key_block),
+        (x, key_column, key_channels * has_keys, key_block),
+        (x, value_column, value_channels, BLOCK),
+        (y, 0, value_channels, BLOCK),
+        (edge, 0, aggregation.get_edge_channels(), key_block),
+        (scale, 0, key_channels, key_block),
+    ]
+    empty_tile, empty_columns = _get_empty_tile(x.dtype)
+    tiles = [empty_tile] * len(parts)
+    columns = [empty_columns] * len(parts)
+    shapes = {}
+    for i, (signal, column, channels, block) in enumerate(parts):
+        if channels and signal.size:
+            outer_size, size, inner_size, row_size = signal.shape
+            shapes[i] = size, math.ceil(channels / block), LANES * block
+            fiber_stride = row_size * (outer_size * inner_size > 1)  # 0 broadcasts
+            data = signal.ravel()[column:]
+            columns[i] = Columns(data, channels, fiber_stride, inner_size * row_size)
+    # One large allocation gets huge pages, and so causes fewer page faults.
+    sizes = [math.ceil(math.prod(shape) / 16) * 16 for shape in shapes.values()]
+    memory = allocate(sum(sizes), x.dtype)
+    for (i, shape), size in zip(shapes.items(), sizes, strict=True):
+        tiles[i] = np.ndarray(shape, x.dtype, memory)
+        memory = memory[size:]
+    if key_channels and not has_keys:
+        tiles[1] = tiles[2]
+    return Tiles(*tiles), tuple(columns)
 
 
-def _allocate_tile(
-    signal: ndarray, column: int, channels: int, block: int
-) -> tuple[ndarray, Columns]:
-    outer_size, size, inner_size, row_size = signal.shape
-    tile = _allocate((size, math.ceil(channels / block), LANES * block), signal.dtype)
-    fiber_stride = row_size if outer_size * inner_size > 1 else 0  # which broadcasts
-    data = signal.ravel()[column:]
-    return tile, Columns(data, channels, fiber_stride, inner_size * row_size)
+@functools.cache
+def _get_empty_tile(dtype: np.dtype) -> tuple[ndarray, Columns]:
+    return np.empty((0, 0, 0), dtype), Columns(np.empty(0, dtype), 0, 0, 0)
 
 
 def _to_signal(tensor: Tensor | None, dtype: np.dtype) -> ndarray:
@@ -164,7 +181,3 @@ def _to_signal(tensor: Tensor | None, dtype: np.dtype) -> ndarray:
         return np.empty((0, 0, 0, 0), dtype)
     array = to_array(tensor.contiguous())
     return array[None, :, None] if array.ndim == 2 else array
-
-
-def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> ndarray:
-    return allocate(math.prod(shape), dtype).reshape(shape)
