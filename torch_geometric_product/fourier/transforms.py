@@ -6,6 +6,7 @@ Each multiplies by the matrix W of eigenvectors, or by its transpose, with one r
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -26,15 +27,27 @@ def apply_dct1(x: Tensor, transpose: bool) -> Tensor:
 
 
 def apply_dct2(x: Tensor, transpose: bool) -> Tensor:
-    """Apply the eigenvectors of a path's ``D - A``: the DCT-II if ``transpose``."""
+    """Apply the eigenvectors of a path's ``D - A``: the DCT-II if ``transpose``.
+
+    The FFT runs on the even entries followed by the reversed odd ones (Makhoul, 1980).
+    """
     size = x.size(-1)
-    angle = torch.arange(size, dtype=x.dtype, device=x.device) * (-math.pi / 2 / size)
+    even_count = (size + 1) // 2
+    angle = torch.arange(size // 2 + 1, dtype=x.dtype, device=x.device)
+    angle *= -math.pi / (2 * size)
     norm = torch.full_like(angle, math.sqrt(2 / size))
     norm[0] = math.sqrt(1 / size)
     if transpose:
-        spectrum = torch.fft.rfft(x, 2 * size)[..., :size]
-        real_part = spectrum.real * (norm * angle.cos())
-        return real_part.addcmul(spectrum.imag, norm * angle.sin(), value=-1)
-    norm[1:] /= 2  # irfft counts each of these terms twice
-    twiddle = torch.complex(norm * angle.cos(), -norm * angle.sin())
-    return torch.fft.irfft(x * twiddle, 2 * size, norm="forward")[..., :size]
+        reordered = torch.cat([x[..., ::2], x[..., 1::2].flip(-1)], dim=-1)
+        twiddle = torch.complex(angle.cos() * norm, angle.sin() * norm)
+        spectrum = torch.fft.rfft(reordered) * twiddle
+        upper_half = -spectrum.imag[..., 1:even_count].flip(-1)
+        return torch.cat([spectrum.real, upper_half], dim=-1)
+    imaginary_part = F.pad(-x[..., even_count:].flip(-1), (1, 0))
+    twiddle = torch.complex(angle.cos() / norm, -angle.sin() / norm)
+    spectrum = torch.complex(x[..., : len(angle)], imaginary_part) * twiddle
+    reordered = torch.fft.irfft(spectrum, size)
+    signal = torch.empty_like(reordered)
+    signal[..., ::2] = reordered[..., :even_count]
+    signal[..., 1::2] = reordered[..., even_count:].flip(-1)
+    return signal
