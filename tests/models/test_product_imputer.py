@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import math
 import pickle
 
 import numpy as np
@@ -11,7 +12,11 @@ import torch
 from torch.testing import assert_close
 
 from torch_geometric_product import AdaptiveFactor, Factor, ProductGraph
-from torch_geometric_product.models import ProductImputer
+from torch_geometric_product.models import (
+    ProductImputer,
+    _gaussian_field,
+    product_imputer,
+)
 
 GRAPHS = {"learned": lambda: None, "given": lambda: Factor.path(6)}
 with_each_graph = pytest.mark.parametrize("graph", GRAPHS)
@@ -164,6 +169,14 @@ def test_mostly_missing_series_beats_linear_interpolation():
     assert compute_mae(fit_imputer(series)(series), expected, series) < 0.9 * baseline
 
 
+def test_gaps_at_the_ends_of_a_drifting_series():
+    expected = (0.3 + torch.randn(2000, 6)).cumsum(0)
+    series = expected.clone()
+    series[:5] = torch.nan
+    series[-5:] = torch.nan
+    assert compute_mae(fit_imputer(series)(series), expected, series) < 4
+
+
 def test_sensor_without_readings_needs_a_graph():
     expected = generate_series() + 100
     series = expected.index_fill(1, torch.tensor(2), torch.nan)
@@ -223,16 +236,20 @@ def test_saves_and_loads(graph):
 
 
 @with_each_graph
-def test_runs_on_any_device(graph, device):
+def test_runs_on_any_device(graph, device, monkeypatch):
+    # A simulated device is slow, so each solve stops after its first iteration.
+    monkeypatch.setattr(product_imputer, "_FILL_RTOL", math.inf)
+    monkeypatch.setattr(_gaussian_field, "_FIT_RTOL", math.inf)
+    monkeypatch.setattr(_gaussian_field, "_SAMPLE_RTOL", math.inf)
     series = remove_readings(generate_series(60))
     imputer = fit_imputer(series, graph)
     expected = imputer(series, return_std=True)
     imputer = copy.deepcopy(imputer).to(device)
     actual = imputer(series.to(device), return_std=True)
-    assert_close(actual, expected, check_device=False, atol=0.1, rtol=0.1)
+    assert_close(actual, expected, check_device=False, atol=0.01, rtol=0.01)
     assert actual[0].device == series.to(device).device
     filled = imputer.fit(series.double().numpy(), progress=False)(series)
-    assert_close(filled, expected[0], atol=0.3, rtol=0.1)
+    assert_close(filled, expected[0], atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ _SAMPLE_RTOL = 0.1
 _NUM_SAMPLES = 16
 _CHUNK_VALUES = 2**17  # of the samples that are solved together
 _DIAGONAL_SAMPLE_STEPS = 2_048
-_RIDGE = 0.02  # on each band's correlations, which duplicate sensors make singular
+_RIDGE = 0.01  # on each band's correlations, which duplicate sensors make singular
 _MIN_VARIANCE = 1e-4  # of a band, whose mean variance is about 1
 
 
@@ -52,8 +52,13 @@ class GaussianField(Module):
         self.diagonal = gradient.square().mean((0, 1))
 
     def refit(self, x: Tensor, is_observed: Tensor, generator: Generator) -> None:
-        """Fit a sample of the posterior: one step of stochastic EM."""
-        sample = self.sample(x.shape, generator)
+        """Fit a sample of the posterior: one step of stochastic EM.
+
+        The sample's noise keeps the variance from collapsing where most values are
+        missing. With fewer gaps, less noise gives a more accurate estimate.
+        """
+        noise_scale = (2 - 2 * is_observed.float().mean()).clamp(max=1)
+        sample = noise_scale * self.sample(x.shape, generator)
         self.fit(sample + self.fill(x - sample, is_observed, _FIT_RTOL))
 
     def sample(self, shape: Sequence[int], generator: Generator) -> Tensor:

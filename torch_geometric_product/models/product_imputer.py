@@ -21,12 +21,13 @@ from torch_geometric_product.models._gaussian_field import (
     GaussianField,
     GraphField,
     LearnedField,
+    find_previous_readings,
     interpolate_linearly,
 )
 from torch_geometric_product.models._sensor_scaler import SensorScaler
 from torch_geometric_product.product import Factor, NearProductGraph, ProductGraph
 
-_MIN_PADDING = 16  # missing steps between the end and the start of the cycle of time
+_MIN_PADDING = 32  # missing steps between the end and the start of the cycle of time
 _FILL_RTOL = 0.005
 _VALIDATION_STEPS = 48  # of each window
 _MAX_VALIDATION_VALUES = 150_000  # in all windows
@@ -126,8 +127,8 @@ class ProductImputer(Serializable, Module):
             )
         with torch.autocast(readings.device.type, enabled=False):
             x, is_observed = self._fill_encoded(readings)
-            results = [_from_canonical(self._decode(x, readings), values)]
-            results[0] = values.where(~values.isnan(), results[0])
+            estimate = _from_canonical(self._decode(x, readings), values)
+            results = [estimate.where(values.isnan(), values)]
             if return_std:
                 std = self.std_scale * self._estimate_std(x, is_observed, readings)
                 results.append(_from_canonical(std, values).where(values.isnan(), 0))
@@ -154,7 +155,7 @@ class ProductImputer(Serializable, Module):
                 "series has readings over 1e15 times as far apart as those that were "
                 "fitted; mark missing readings with NaN"
             )
-        return _pad_to_cycle(x), _pad_to_cycle(is_observed)
+        return _pad_to_cycle(x, is_observed)
 
     def _fill_encoded(self, readings: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posterior mean like ``readings``, and the mask of the cycle."""
@@ -199,12 +200,22 @@ class ProductImputer(Serializable, Module):
         super()._load_from_state_dict(state, prefix, *arguments)
 
 
-def _pad_to_cycle(x: Tensor) -> Tensor:
-    """Append zeros along time, to an even number of steps that has a fast FFT."""
+def _pad_to_cycle(x: Tensor, is_observed: Tensor) -> tuple[Tensor, Tensor]:
+    """Append missing steps, to an even number of steps that has a fast FFT.
+
+    If a sensor drifts, its last reading is far from its first. The padding then grows
+    to about the steps that a random walk needs between them, so that neither end of the
+    series biases a gap at the other.
+    """
     from scipy.fft import next_fast_len  # slow to import
 
-    steps = 2 * next_fast_len(math.ceil((len(x) + _MIN_PADDING) / 2), real=True)
-    return F.pad(x, (0, 0, 0, 0, 0, steps - len(x)))
+    first = is_observed.int().argmax(0, keepdim=True)
+    last = find_previous_readings(is_observed)[-1:].relu()
+    drift = float((x.gather(0, last) - x.gather(0, first)).abs().max())
+    min_padding = max(min(drift**2 / 4, len(x) / 2), _MIN_PADDING)
+    steps = 2 * next_fast_len(math.ceil((len(x) + min_padding) / 2), real=True)
+    padding = 0, 0, 0, 0, 0, steps - len(x)
+    return F.pad(x, padding), F.pad(is_observed, padding)
 
 
 def _sample_validation_values(
