@@ -29,6 +29,7 @@ DEFAULT_MODEL_COLUMNS = {
     "validation MAE": ("validation", 3),
     "coverage of 90% intervals": ("coverage", 1),
 }
+BATCH_SIZE = 16
 WINDOW_STEPS = 36  # of AQI-36's published protocol
 
 
@@ -219,8 +220,17 @@ TASKS = {
 }
 
 
-def compute_mae(filled, split):
+def compute_mae(fill, split):
+    filled = torch.cat([fill(batch) for batch in split.series.split(BATCH_SIZE)])
     return float((filled - split.target).abs().nanmean())
+
+
+def compute_coverage(imputer, split):
+    """Return the percentage of targets in 90% intervals, in every seventh window."""
+    target = split.target[::7]
+    filled, std = imputer(split.series[::7], return_std=True)
+    is_covered = (filled - target).abs() <= 1.645 * std
+    return 100 * float(is_covered.sum() / target.isfinite().sum())
 
 
 def interpolate_in_time(series, default):
@@ -238,7 +248,7 @@ def interpolate_in_time(series, default):
 
 def evaluate_interpolation(task):
     mean = task.training_series.nanmean(0)
-    error = compute_mae(interpolate_in_time(task.test.series, mean), task.test)
+    error = compute_mae(lambda series: interpolate_in_time(series, mean), task.test)
     return {"name": "linear interpolation", "test": error, "fit_seconds": 0}
 
 
@@ -247,13 +257,11 @@ def evaluate_model(task, _checkpoint, model, fit_seed, **_identifiers):
     imputer = MODELS[model](task.graph)
     imputer.fit(task.training_series, seed=fit_seed, progress=False)
     result = {"fit_seconds": time.process_time() - start}
-    if isinstance(imputer, ControlImputer):
-        return result | {"test": compute_mae(imputer(task.test.series), task.test)}
-    result["validation"] = compute_mae(imputer(task.validation.series), task.validation)
-    filled, std = imputer(task.test.series, return_std=True)
-    is_covered = (filled - task.test.target).abs() <= 1.645 * std
-    coverage = 100 * float(is_covered.sum() / task.test.target.isfinite().sum())
-    return result | {"test": compute_mae(filled, task.test), "coverage": coverage}
+    result["test"] = compute_mae(imputer, task.test)
+    if not isinstance(imputer, ControlImputer):
+        result["validation"] = compute_mae(imputer, task.validation)
+        result["coverage"] = compute_coverage(imputer, task.test)
+    return result
 
 
 def main(arguments=None):
