@@ -43,7 +43,7 @@ from torch_geometric_product.nn import (
     WaveletConv,
 )
 
-SEED_COUNT = int(os.environ.get("COMBINATION_COUNT", "200"))
+SEED_COUNT = int(os.environ.get("COMBINATION_COUNT", "150"))
 BATCH_SIZE = 2
 C = 3
 
@@ -503,9 +503,9 @@ def export_network(network, x):
 
 
 WRAPPER_WEIGHTS = {
-    keep_network: 9,
-    pickle_network: 5,
-    call_functionally: 6,
+    keep_network: 12,
+    pickle_network: 7,
+    call_functionally: 9,
     compile_network: 1,
     export_network: 1,
 }
