@@ -1,5 +1,4 @@
 import os
-from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -54,10 +53,7 @@ def pytest_collection_modifyitems(config, items):
     is_simulated = config.getoption("--simulate-device") is not None
     selected = []
     deselected = []
-    patterns = Path(__file__).with_name("known_failures.txt").read_text().split()
     for item in items:
-        if any(fnmatch(item.name.replace("[", "-")[:-1], p) for p in patterns):
-            item.add_marker(pytest.mark.xfail(reason="in known_failures.txt"))
         if is_applicable(item, is_simulated):
             selected.append(item)
         else:
