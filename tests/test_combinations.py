@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.testing import assert_close
 from torch_geometric import nn as pyg
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 
 from tests.oracles import (
     build_shift,
@@ -30,6 +30,7 @@ from tests.oracles import (
 from torch_geometric_product import (
     AdaptiveFactor,
     Factor,
+    ProductBatch,
     ProductGraph,
     WaveletBasis,
     factorize,
@@ -134,10 +135,11 @@ class Problem(NamedTuple):
     """A graph as a layer receives it, and as the oracle does."""
 
     axes: list[Axis]
-    graph: ProductGraph | Data
+    graph: ProductGraph | ProductBatch | Data
     coord: Tensor  # of each node of a flat signal
     is_grid: bool = False  # whether the layer receives the grid form
     off_axis: Tensor | None = None  # [source, target]
+    parts: tuple[Problem, ...] = ()  # the products of a ProductBatch
 
     @property
     def shape(self):
@@ -149,6 +151,9 @@ class Problem(NamedTuple):
 
     def get_matrices(self, sample):
         """Return each axis's ``[source, target]`` matrix between the nodes."""
+        if self.parts:
+            blocks = zip(*(p.get_matrices(sample) for p in self.parts), strict=True)
+            return [torch.block_diag(*matrices) for matrices in blocks]
         cells = torch.arange(math.prod(self.shape)).view(self.shape)[*self.coord.t()]
         matrices = []
         for index, axis in enumerate(self.axes):
@@ -234,6 +239,28 @@ def draw_factorized(rng):
     return problem._replace(graph=factorize(build_data(problem)))
 
 
+def draw_product_batch(rng):
+    """Any product, followed by a grid of another shape."""
+
+    def convert_to_data(axis):
+        matrix = axis.get_matrix()
+        index = matrix.nonzero().t()
+        return Data(edge_index=index, edge_weight=matrix[*index], num_nodes=axis.size)
+
+    first = draw_axes(rng, CONSTANT_FORMS, has_loops=True)
+    second = [
+        build_axis("path", rng.choice([2, 4]), is_directed=axis.is_directed)
+        for axis in first
+    ]
+    factors = [
+        Batch.from_data_list([*map(convert_to_data, pair)])
+        for pair in zip(first, second, strict=True)
+    ]
+    parts = tuple(Problem(axes, None, list_cells(axes)) for axes in (first, second))
+    coord = torch.cat([part.coord for part in parts])
+    return Problem(first, ProductBatch(*factors), coord, parts=parts)
+
+
 KINDS = [
     draw_grid,
     draw_coord,
@@ -242,6 +269,7 @@ KINDS = [
     draw_edge_index,
     draw_off_axis,
     draw_factorized,
+    draw_product_batch,
 ]
 
 # Layers
@@ -494,7 +522,7 @@ def compile_network(network, _):
 
 
 def export_network(network, x):
-    if isinstance(network.product, Data):  # the edge_index call reads its edges
+    if not isinstance(network.product, ProductGraph):  # only a shared graph exports
         return keep_network(network, x)
     module = torch.export.export(network, (torch.randn_like(x),)).module()
     return module, [
@@ -521,11 +549,13 @@ def assert_no_leak(y, x, problem, is_causal):
     for index, axis in enumerate(problem.axes):
         if is_causal and axis.is_time:
             is_early &= problem.coord[:, index] < axis.size // 2
+    if problem.parts:
+        is_early[len(problem.parts[0].coord) :] = False
     grad_output = torch.zeros_like(y)
     grad_output[0, is_early] = 1 + torch.rand_like(y[0, is_early])
     (gradient,) = compute_gradients(y, [x], grad_output)
     assert not gradient[1:].any(), "samples mix"
-    assert not gradient[0, ~is_early].any(), "an output reads a later step"
+    assert not gradient[0, ~is_early].any(), "an output reads a later step or product"
 
 
 @pytest.mark.parametrize("seed", range(SEED_COUNT))
