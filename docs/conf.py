@@ -4,7 +4,13 @@ from importlib import metadata
 
 project = "torch_geometric_product"
 release = metadata.version(project)
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = [
+    "myst_parser",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "sphinx.ext.napoleon",
+]
+templates_path = ["_templates"]
 html_theme = "furo"
 html_show_copyright = False
 

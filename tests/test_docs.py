@@ -1,5 +1,6 @@
 """Every Python block of the README and the manual runs, as do those of each release."""
 
+import importlib
 import re
 import subprocess
 from pathlib import Path
@@ -41,3 +42,10 @@ def test_the_samples_of_a_release_run(commit, tmp_path, monkeypatch):
         pytest.skip("needs the git history")
     for page in pages.split():
         run_blocks(page, BLOCK.findall(read_git("show", page)))
+
+
+def test_every_public_name_has_an_api_page():
+    listed = (ROOT / "docs/api.md").read_text(encoding="utf-8").split()
+    for package in ("", ".nn", ".transforms", ".mmf", ".models", ".plot"):
+        module = importlib.import_module(f"torch_geometric_product{package}")
+        assert set(module.__all__) <= set(listed)
