@@ -11,9 +11,10 @@ _VERSION_KEY = "_format_version"  # formats 1 and 2 lack it
 class Serializable:
     """Pickles constructor arguments and torch's own state, but no derived attribute.
 
-    A subclass keeps its constructor's arguments in public attributes, and computes its
-    private attributes from them in ``_derive_attributes``. Those are never stored, so
-    they can change between releases. List this class before ``Module`` in the bases.
+    A subclass computes what follows from its constructor's arguments in
+    ``_derive_attributes``. Those attributes are never stored, so they can change
+    between releases. Every other attribute, private or not, is part of the stored
+    format. List this class before ``Module`` in the bases.
     """
 
     _derived_names: ClassVar[tuple[str, ...]] = ()

@@ -5,7 +5,12 @@ import torch
 from torch.testing import assert_close
 
 from torch_geometric_product import Factor, ProductGraph
-from torch_geometric_product.nn import AxisModule, ProductConv, ProductPool
+from torch_geometric_product.nn import (
+    AnisotropicConv,
+    AxisModule,
+    ProductConv,
+    ProductPool,
+)
 
 PATH = torch.ones(7).diag(1)
 FORWARD_MATRICES = {
@@ -38,16 +43,29 @@ def test_unpool_is_causal_where_all_edges_run_forward(name, clusters):
     assert count_noncausal_pairs(lambda x: pool.unpool(pool(x)), torch.arange(8)) == 0
 
 
-def test_unpool_is_causal_for_interleaved_clusters():
-    pool = ProductPool(ProductGraph(torch.ones(4, 4).triu(1)), [[1, 0, 0, 1]])
-    y = pool.unpool(torch.tensor([[10.0], [20.0]]))
-    assert y.flatten().tolist() == [0, 0, 10, 20]
+@pytest.mark.parametrize("name", ["lags_1_and_2", "triangular", "learnable"])
+def test_unpool_raises_if_clusters_interleave_along_forward_edges(name):
+    pool = ProductPool(ProductGraph(FORWARD_MATRICES[name]()), [[0, 1] * 4])
+    y = torch.tensor([[10.0], [20.0]])
+    with pytest.raises(ValueError, match="pass causal=False"):
+        pool.unpool(y)
+    assert pool.unpool(y, causal=False).flatten().tolist() == [10, 20] * 4
 
 
+@pytest.mark.parametrize("directed", [False, True])
+@pytest.mark.parametrize("form", ["edges", "parameter", "for_each_sample"])
 @pytest.mark.parametrize("name", NUMBERINGS)
-def test_renumbered_path_gives_the_renumbered_result(name):
+def test_renumbered_path_gives_the_renumbered_result(name, form, directed):
     node = NUMBERINGS[name]  # at each step
-    path = Factor.path(8, directed=True)
+    if not directed and node[0] > node[-1]:  # it is read from its lower end
+        node = node.flip(0)
+    path = Factor.path(8, directed)
+    matrix = torch.zeros(8, 8).index_put(tuple(node[path.edge_index]), torch.ones(()))
+    forms = {
+        "edges": matrix,
+        "parameter": torch.nn.Parameter(matrix),
+        "for_each_sample": matrix[None],
+    }
     gru = ProductConv([AxisModule(torch.nn.GRU(2, 2, batch_first=True))])
 
     def run_layers(graph, x):
@@ -55,7 +73,7 @@ def test_renumbered_path_gives_the_renumbered_result(name):
         return pool.unpool(gru(pool(gru(x, graph)), pool.graph))
 
     x = torch.randn(8, 2)
-    actual = run_layers(ProductGraph(Factor(node[path.edge_index])), x)
+    actual = run_layers(ProductGraph(forms[form]), x)
     assert_close(actual[node], run_layers(ProductGraph(path), x[node]))
 
 
@@ -66,6 +84,37 @@ def test_stride_merges_adjacent_nodes_of_a_shuffled_chain(build_chain):
     pool = ProductPool(ProductGraph(factor), [2], reduce="sum")
     pairs = pool(torch.eye(8)).nonzero()[:, 1].view(4, 2)
     assert all(pair in factor.edge_index.t().tolist() for pair in pairs.tolist())
+
+
+@pytest.mark.parametrize("kind", ["renumbered", "subgraph", "isotropic"])
+def test_a_nan_does_not_travel_backward_in_time(kind, backend):
+    node = torch.arange(8)
+    if kind == "renumbered":
+        node = NUMBERINGS["shuffled"]
+    time = Factor(node[Factor.path(8, directed=True).edge_index])
+    graph = ProductGraph(time, Factor.cycle(3))
+    if kind == "subgraph":
+        graph = graph.subgraph(torch.arange(24).view(8, 3) % 7 > 0)
+    x = torch.randn(8, 3, 1).index_fill(0, node[-1], torch.nan)
+    y = AnisotropicConv(1, 1, isotropic=kind == "isotropic")(x, graph)
+    assert y[node[:-1]].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda graph: graph.orient(0),
+        lambda graph: graph.regroup(2, 1, 0),
+        lambda graph: graph.regroup([0, 2], 1),
+        lambda graph: ProductPool(graph, {0: 2}),
+    ],
+)
+def test_steps_of_a_factor_with_a_matrix_for_each_cannot_change(change):
+    backward = Factor(Factor.path(4, directed=True).edge_index.flip(0))
+    graph = ProductGraph(backward, torch.rand(1, 4, 3, 3), Factor.path(4))
+    with pytest.raises(ValueError, match="a matrix for each of its steps"):
+        change(graph)
+    assert graph.regroup(2, time=0, road=1).shape == (4, 4, 3)
 
 
 class TimeMajorGRU(torch.nn.Module):

@@ -13,7 +13,13 @@ from tests.oracles import (
     build_kronecker_product,
     sample_graph,
 )
-from torch_geometric_product import AdaptiveFactor, Factor, ProductGraph
+from torch_geometric_product import (
+    AdaptiveFactor,
+    Factor,
+    NearProductGraph,
+    ProductGraph,
+)
+from torch_geometric_product._graph_io import Edges
 from torch_geometric_product.nn import AnisotropicConv, ProductPool
 
 CLUSTER = torch.tensor([7, 2, 7, 9, 2])
@@ -240,3 +246,21 @@ def test_pooled_low_rank_factor_stays_low_rank(dilation):
     assert_close(conv(x, coarse), conv(x, ProductGraph(coarse[0].weight)))
     large = ProductPool(ProductGraph(AdaptiveFactor(200_000, 2, low_rank=True)), [2])
     assert conv(torch.randn(100_000, 1), large.graph).isfinite().all()
+
+
+def test_own_edges_pool_as_the_same_induced_edges_do():
+    product = ProductGraph.grid(4, 3)
+    induced = product.subgraph(torch.arange(12).view(4, 3) > 0)
+    edges = Edges(induced.to_data().edge_index, None, 11)
+    own = NearProductGraph(*product.factors, coord=induced.coord, edges=edges)
+    expected, actual = (
+        build_adjacency(ProductPool(graph, {0: 2}).graph.to_data())
+        for graph in (induced, own)
+    )
+    assert_close(actual, expected)
+
+
+def test_coarse_subgraph_may_have_as_many_nodes_as_columns():
+    mask = torch.arange(16).view(4, 4) < 8
+    pool = ProductPool(ProductGraph.grid(4, 4).subgraph(mask), [2, 2])
+    assert pool(torch.ones(5, 4, 4, 1))[0, ..., 0].tolist() == [[1, 1], [0, 0]]

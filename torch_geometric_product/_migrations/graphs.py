@@ -52,7 +52,7 @@ def migrate_factor(state: State) -> State:
     if "directed" in stored:
         state["_is_directed"] = stored["directed"]
     if arguments["edge_index"] is None and type(weight) is not Parameter:
-        state["_anchor"] = torch.empty(0, device=weight.device)
+        state["_device_tensor"] = torch.empty(0, device=weight.device)
     return state | {"_arguments": arguments}
 
 

@@ -87,6 +87,8 @@ class ProductPool(Serializable, ConstantsModule):
             axis: _read_clusters(value, graph[axis], axis)
             for axis, value in sorted(_resolve_axes(graph, clusters).items())
         }
+        for axis in self.clusters:
+            graph._reject_step_axis(axis, "ProductPool")
         self._derive_attributes()
 
     @torch.inference_mode(False)
@@ -127,11 +129,11 @@ class ProductPool(Serializable, ConstantsModule):
             y = clustering.reduce(y, 1 + axis, self.reduce == "max")
         if self.reduce == "mean":
             y = y / count
-        node_shape = coarse_order.shape
+        rows = y.to(x.dtype).flatten(1, -2)
+        rows = rows.reshape(*_get_batch_shape(x, order), *rows.shape[1:])
         if order.is_flat(x):
-            node_shape = (math.prod(y.shape[1:-1]),)
-        like = x.new_empty(*_get_batch_shape(x, order), *node_shape, 0)
-        return coarse_order.from_canonical(y.to(x.dtype), like)
+            return rows
+        return coarse_order.unflatten_nodes(rows)
 
     def unpool(
         self, y: Tensor, like: Tensor | None = None, *, causal: bool = True

@@ -138,7 +138,7 @@ def _read_dense(
 
 
 def _is_kept_dense(graph: object, edge_attr: Tensor | None) -> bool:
-    """Return whether to store a graph as a matrix. Both forms give the same results."""
+    """Return whether to store a graph as a matrix instead of an edge list."""
     if not isinstance(graph, Tensor) or is_sparse(graph):
         return False
     if is_learnable(graph) or is_tracing() or is_func_transform_active():

@@ -178,6 +178,6 @@ def _split_loops(index: Tensor, loop_count: int) -> tuple[Tensor, Tensor] | None
 def _create_pattern(
     index: Tensor, num_nodes: int, split_ids: tuple[Tensor, Tensor] | None
 ) -> EdgePattern:
-    pattern = EdgePattern(index, num_nodes, split_ids=split_ids, is_persistent=True)
-    pattern.is_reused = False  # a dense matrix would spread a NaN to other samples
-    return pattern
+    return EdgePattern(
+        index, num_nodes, split_ids=split_ids, is_persistent=True, is_temporary=True
+    )

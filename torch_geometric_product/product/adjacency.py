@@ -75,8 +75,10 @@ class EdgePattern:
         split_ids: The indices of the other edges and of the self loops, or ``None`` if
             there is no self loop.
         offsets: The sorted distinct non-zero values of ``source - target``, if few.
-        is_persistent: As in :class:`Cache`. Otherwise the edges may be those of a batch
-            of graphs, which never share a dense matrix, since it spreads a NaN.
+        is_persistent: As in :class:`Cache`.
+        allow_dense: Whether a dense or banded format may store zeros. They spread a
+            NaN, to other graphs of a batch or backward in time.
+        is_temporary: Whether the edges serve too few calls to repay a sort on a GPU.
 
     Attributes:
         source: The first node of each edge but the self loops.
@@ -94,19 +96,24 @@ class EdgePattern:
         split_ids: tuple[Tensor, Tensor] | None = None,
         offsets: tuple[int, ...] | None = None,
         is_persistent: bool = False,
+        allow_dense: bool = False,
+        is_temporary: bool = False,
     ) -> None:
         self.index = index
         self.num_nodes = num_nodes
         self.split_ids = split_ids
         self.offsets = offsets
-        self.is_reused = is_persistent
+        self.allow_dense = allow_dense
+        self.is_temporary = is_temporary or not is_persistent
         self.cache = Cache(is_persistent)
         if split_ids is not None:
             index = select_columns(index, split_ids[0])
         self.source, self.target = index.unbind()
 
     @staticmethod
-    def analyze(index: Tensor, num_nodes: int) -> EdgePattern:
+    def analyze(
+        index: Tensor, num_nodes: int, allow_dense: bool = False
+    ) -> EdgePattern:
         """Find the self loops and the offsets, so that no layer has to read them."""
         split_ids = offsets = None
         if not index.is_meta:
@@ -118,7 +125,12 @@ class EdgePattern:
                 is_loop = differences == 0
                 split_ids = (~is_loop).nonzero()[:, 0], is_loop.nonzero()[:, 0]
         return EdgePattern(
-            index, num_nodes, split_ids=split_ids, offsets=offsets, is_persistent=True
+            index,
+            num_nodes,
+            split_ids=split_ids,
+            offsets=offsets,
+            is_persistent=True,
+            allow_dense=allow_dense,
         )
 
     def replace_index(self, index: Tensor) -> EdgePattern:
@@ -135,6 +147,7 @@ class EdgePattern:
             split_ids=split_ids,
             offsets=self.offsets,
             is_persistent=True,
+            allow_dense=self.allow_dense,
         )
         if self.rank is not None:
             pattern.rank = self.rank.to(index.device)
@@ -144,20 +157,24 @@ class EdgePattern:
         """Return the function from concatenated :class:`Entries` to their matrix."""
         row = self.target
         col = self.source
-        offsets = self.offsets
+        offsets = self.offsets if self.allow_dense else None
         if has_diagonal:
             nodes = torch.arange(self.num_nodes, device=row.device)
             row = torch.cat([row, nodes])
             col = torch.cat([col, nodes])
             if offsets is not None:
                 offsets = tuple(sorted((0, *offsets)))
+        # A comparison of formats would restrict a traced length.
+        allow_dense = (
+            self.allow_dense and self.rank is None and self.cache.is_persistent
+        )
         return ops.plan_matrix(
             row,
             col,
             self.num_nodes,
             offsets=offsets,
-            allow_dense=self.is_reused,
-            is_temporary=not self.is_reused,
+            allow_dense=allow_dense,
+            is_temporary=self.is_temporary,
         )
 
 
@@ -377,6 +394,9 @@ class DenseAdjacency(Adjacency):
                 "list; use AnisotropicConv or a GCN, SAGE, GIN, GraphConv or Cheb "
                 "conv, or create a Factor of one matrix"
             )
+        return self.cache.get_or_compute("edges", self._list_entries)
+
+    def _list_entries(self) -> Edges:
         index = self.weight.nonzero().t().contiguous()
         entry_ids = index[0] * self.weight.size(1) + index[1]
         attr = self.attr

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_geometric_product._graph_io import Edges
+from torch_geometric_product.product._chains import rank_matrix_nodes
 from torch_geometric_product.product._constants import convert_constant
 from torch_geometric_product.product.adjacency import (
     Adjacency,
@@ -36,6 +37,8 @@ class CoarseFactor(Factor):
         super().__init__(index, num_nodes=int(cluster.max()) + 1)
         self._indices = indices
         self._source = source
+        if source._matrix_rank is not None:
+            self._matrix_rank = rank_matrix_nodes(self.weight, self._arguments)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -58,7 +61,10 @@ class CoarseFactor(Factor):
     def _get_adjacency(self) -> Adjacency:
         fine = self._source._get_adjacency()
         if isinstance(fine, DenseAdjacency):
-            return _coarsen_matrix(fine, self._indices["cluster"], self.num_nodes)
+            coarse = _coarsen_matrix(fine, self._indices["cluster"], self.num_nodes)
+            if self._matrix_rank is not None:
+                coarse.rank = self._matrix_rank.to(coarse.device)
+            return coarse
         assert self._pattern is not None
         edges = fine.get_edges().select(self._indices["fine_ids"])
         weight, attr = _sum_edge_values(

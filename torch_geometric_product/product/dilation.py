@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from torch_geometric_product import ops
-from torch_geometric_product._compat import is_exporting, is_tracing
+from torch_geometric_product._compat import (
+    is_exporting,
+    is_func_transform_active,
+    is_tracing,
+)
 from torch_geometric_product.product.adjacency import (
     Adjacency,
     DenseAdjacency,
@@ -34,7 +38,8 @@ def get_power(
                 normalization.get_matrix(adjacency, x), exponent
             )
         power = _compute_path_power(adjacency, normalization, exponent, dtype=dtype)
-        if power is None and adjacency.cache.is_persistent and not is_tracing():
+        has_values = not (is_tracing() or is_func_transform_active() or x.is_meta)
+        if power is None and adjacency.cache.is_persistent and has_values:
             shift = to_scipy(adjacency, normalization, dtype)
             return _compute_sparse_power(shift, exponent, x.device)
         return power

@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 
 from torch_geometric_product._compat import (
     ConstantsModule,
+    check_tensor,
     is_func_transform_active,
     is_tracing,
     leave_inference_mode,
@@ -25,7 +26,7 @@ from torch_geometric_product._graph_io import (
 from torch_geometric_product._migrations.graphs import migrate_factor
 from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import validate_graph_size, validate_integer
-from torch_geometric_product.product._chains import rank_chain_nodes
+from torch_geometric_product.product._chains import rank_chain_nodes, rank_matrix_nodes
 from torch_geometric_product.product._computed import Source, find_sources
 from torch_geometric_product.product._constants import convert_constant, copy_constant
 from torch_geometric_product.product._factor_arguments import (
@@ -45,6 +46,10 @@ from torch_geometric_product.product.edges import build_chain, remove_loops
 _LEARNABLE_ATTRIBUTES = {"weight": "weight", "edge_attr": "_attr"}
 _READ_ONLY = frozenset(
     ("weight", "edge_index", "edge_weight", "edge_attr", "num_nodes", "lambda_max")
+)
+# Module.__setattr__ would register a Factor, and takes half the time of a constructor.
+_UNREGISTERED = frozenset(
+    ("_arguments", "_pattern", "_adjacency", "_sources", "_source")
 )
 _MAX_CACHED_LENGTHS = 16
 
@@ -82,7 +87,8 @@ class Factor(Serializable, ConstantsModule):
     weight: Tensor | None
     _arguments: FactorArguments  # with None in place of each learnable tensor
     _learnable_names: tuple[str, ...] = ()
-    _anchor: Tensor | None = None  # has the device, if no tensor that moves does
+    _device_tensor: Tensor | None = None  # for a matrix that stays on the user's device
+    _matrix_rank: Tensor | None = None  # as in EdgePattern, for the initial matrix
     _derived_names: ClassVar[tuple[str, ...]] = ("_pattern", "_adjacency", "_sources")
     _migrate_state = staticmethod(migrate_factor)
 
@@ -116,7 +122,9 @@ class Factor(Serializable, ConstantsModule):
         self._arguments = arguments
         matrix = self._get_value("weight")
         if arguments["edge_index"] is None and type(matrix) is not Parameter:
-            self._anchor = torch.empty(0, device=matrix.device)
+            self._device_tensor = torch.empty(0, device=matrix.device)
+        if arguments["edge_index"] is None:
+            self._matrix_rank = rank_matrix_nodes(matrix, arguments)
         self._derive_attributes()
 
     def _derive_attributes(self) -> None:
@@ -124,7 +132,9 @@ class Factor(Serializable, ConstantsModule):
         self._pattern = None
         if index is not None:
             with leave_inference_mode():
-                self._pattern = EdgePattern.analyze(index, self._arguments["num_nodes"])
+                self._pattern = EdgePattern.analyze(
+                    index, self._arguments["num_nodes"], allow_dense=True
+                )
                 self._pattern.rank = rank_chain_nodes(self._pattern)
         self._record_sources()
         self._adjacency = None
@@ -151,6 +161,8 @@ class Factor(Serializable, ConstantsModule):
         arguments = factor._arguments
         if arguments["edge_index"] is None:
             arguments["is_transposed"] = not arguments["is_transposed"]
+            matrix = factor._get_value("weight")
+            factor._matrix_rank = rank_matrix_nodes(matrix, arguments)
         else:
             arguments["edge_index"] = copy_constant(arguments["edge_index"].flip(0))
         factor._derive_attributes()
@@ -230,7 +242,7 @@ class Factor(Serializable, ConstantsModule):
         return self._get_storage_device()
 
     def _get_storage_device(self) -> torch.device:
-        for tensor in (self._arguments["edge_index"], self._anchor):
+        for tensor in (self._arguments["edge_index"], self._device_tensor):
             if tensor is not None:
                 return tensor.device
         return self._get_value("weight").device
@@ -279,8 +291,10 @@ class Factor(Serializable, ConstantsModule):
                 is_transposed=self._arguments["is_transposed"],
                 is_persistent=is_persistent,
             )
+            if self._matrix_rank is not None:
+                adjacency.rank = self._matrix_rank.to(device)
         else:
-            weight = _flatten_weight(weight, self._pattern.index.size(1))
+            weight = _flatten_weight(weight, self._pattern.index)
             adjacency = SparseAdjacency(
                 self._pattern, weight, attr, is_persistent=is_persistent
             )
@@ -294,7 +308,7 @@ class Factor(Serializable, ConstantsModule):
         return self._arguments[name]  # type: ignore[literal-required]
 
     def _convert_constants(self, convert: Callable[[Tensor], Tensor]) -> None:
-        self._anchor = convert_constant(self._anchor, convert)
+        self._device_tensor = convert_constant(self._device_tensor, convert)
         arguments: Any = dict(self._arguments)
         for name in ("edge_index", "weight", "edge_attr"):
             arguments[name] = convert_constant(
@@ -338,7 +352,7 @@ class Factor(Serializable, ConstantsModule):
                 "Factor(factor.edge_index, new_weight, factor.num_nodes), and a new "
                 "ProductGraph of it, or give the factor a Parameter to update"
             )
-        if name.startswith("_") and name != "_attr":  # it is never registered
+        if name in _UNREGISTERED:
             object.__setattr__(self, name, value)
             return
         super().__setattr__(name, value)
@@ -389,7 +403,8 @@ class AnyLengthPath(Factor):
             build_chain(length, self.directed, device=device),
             length,
             offsets=(-1,) if self.directed else (-1, 1),
-            is_persistent=not is_tracing(),
+            is_persistent=True,
+            allow_dense=True,
         )
         return SparseAdjacency(pattern, is_persistent=True)
 
@@ -413,12 +428,20 @@ def _validate_matrix(weight: Tensor | None) -> Tensor:
     return weight
 
 
-def _flatten_weight(weight: Tensor | None, num_edges: int) -> Tensor | None:
+def _flatten_weight(weight: Tensor | None, index: Tensor) -> Tensor | None:
     """Return ``[num_edges]``, from a vector, a column or a sparse matrix."""
     if weight is None:
         return None
+    num_edges = index.size(1)
     if weight.layout != torch.strided:
-        weight = weight.to_sparse_coo().coalesce().values()
+        entries = weight.to_sparse_coo().coalesce()
+        weight = entries.values()
+        if len(weight) == num_edges:  # the matrix may be a transposed one
+            is_same = [(entries.indices() == z).all() for z in (index, index.flip(0))]
+            message = "the factor's sparse matrix has other entries than its edges"
+            check_tensor(
+                is_same[0] | is_same[1], f"{message}; create a new Factor", False
+            )
     if weight.numel() != num_edges:
         raise ValueError(
             f"the factor's weight has {weight.numel():,} values, but it has "

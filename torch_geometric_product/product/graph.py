@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import torch
@@ -37,6 +38,9 @@ from torch_geometric_product.product.node_order import NodeOrder, unravel_positi
 from torch_geometric_product.product.orientation import orient_chain
 
 type Axis = int | str
+
+# Module.__setattr__ would register a Factor, and takes half the time of a constructor.
+_UNREGISTERED = frozenset(("_names", "_shape", "_order", "_cache", "_own_edges"))
 
 
 class Defects(NamedTuple):
@@ -293,6 +297,9 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
                 f"each of the {self.num_factors} axes must be in exactly one group, "
                 f"and no group empty, but regroup got {axis_groups}"
             )
+        for axis in range(self.num_factors):
+            if not any(pair == ([axis], [axis + 1]) for pair in pairwise(axis_groups)):
+                self._reject_step_axis(axis, "regroup")
         factors: list[Factor | ProductGraph] = []
         for axes in axis_groups:
             if len(axes) == 1:
@@ -322,6 +329,8 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
             chain = orient_chain(self[axis])
             if chain is not None:
                 factors[axis], new_index = chain
+                if (new_index.diff() != 1).any():
+                    self._reject_step_axis(axis, "orient")
                 coord[:, axis] = new_index[coord[:, axis]]
             elif axes:
                 raise ValueError(
@@ -329,6 +338,16 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
                     "one direction; leave it out"
                 )
         return self._replace_factors(factors, self.names, coord)
+
+    def _reject_step_axis(self, axis: int, operation: str) -> None:
+        """Raise an error if the next factor has a matrix for each node of ``axis``."""
+        for factor in self.factors[axis + 1 : axis + 2]:
+            if factor.is_dense and len(factor._get_adjacency().batch_shape) == 2:
+                raise ValueError(
+                    f"{operation} would change axis {axis}, but factor {axis + 1} has "
+                    "a matrix for each of its steps; change those matrices likewise, "
+                    "and create a new ProductGraph"
+                )
 
     def _resolve_axes(self, keys: Iterable[Axis]) -> list[int]:
         """Return the axes for names and for indices, which may be negative."""
@@ -405,18 +424,20 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
                 f"a ProductGraph's {name} cannot be assigned; create a new one, as in "
                 "ProductGraph(*graph.factors, coord=coord), or call regroup"
             )
-        if name.startswith("_"):  # it is never registered
+        if name in _UNREGISTERED:
             object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
 
     def __getstate__(self) -> State:
         # torch.load(weights_only=True) does not allow a ModuleList.
-        return super().__getstate__() | {"_modules": {"factors": list(self.factors)}}
+        state = super().__getstate__()
+        return state | {"_modules": state["_modules"] | {"factors": list(self.factors)}}
 
     def __setstate__(self, state: State) -> None:
-        factors = _FactorList(state["_modules"]["factors"])
-        super().__setstate__(state | {"_modules": {"factors": factors}})
+        modules = dict(state["_modules"])
+        modules["factors"] = _FactorList(modules["factors"])
+        super().__setstate__(state | {"_modules": modules})
 
     def __repr__(self) -> str:
         factors = (

@@ -71,6 +71,10 @@ class NodeOrder(NamedTuple):
     def to_grid(self, x: Tensor) -> Tensor:
         if not self.is_flat(x):
             return x
+        return self.unflatten_nodes(x)
+
+    def unflatten_nodes(self, x: Tensor) -> Tensor:
+        """Return the grid form of a flat signal."""
         if self.node is not None:
             x = x.index_select(-2, self.node)
         return x.unflatten(-2, self.shape)

@@ -60,7 +60,10 @@ class SubsetOrder(NamedTuple):
         )
 
     def to_grid(self, x: Tensor) -> Tensor:
-        return self._scatter(self._gather(x)).unflatten(-2, self.shape)
+        return self.unflatten_nodes(self._gather(x))
+
+    def unflatten_nodes(self, x: Tensor) -> Tensor:
+        return self._scatter(x).unflatten(-2, self.shape)
 
     def from_grid(self, y: Tensor, like: Tensor) -> Tensor:
         if tuple(y.shape[-1 - len(self.shape) : -1]) != self.shape:

@@ -61,7 +61,9 @@ class GenericExecutor(Executor):
     ) -> Tensor:
         """Run the conv along dimension ``dim``, which holds whole fibers."""
         by_fiber = x.movedim(dim, -2)
-        rows = _Call(self.conv, self.get_signature(), adjacency, axis).run(by_fiber)
+        rows = _FiberCall(self.conv, self.get_signature(), adjacency, axis).run(
+            by_fiber
+        )
         y = rows.reshape(*by_fiber.shape[:-1], rows.size(-1))
         return y.movedim(-2, dim).contiguous()
 
@@ -85,7 +87,7 @@ class _Graph(NamedTuple):
     fiber: Tensor | None = None
 
 
-class _Call(NamedTuple):
+class _FiberCall(NamedTuple):
     """A conv along one axis."""
 
     conv: Module

@@ -113,9 +113,7 @@ class FlatDomain(Domain):
             [part.get_edges()._replace(edge_attr=None) for part in parts]
         )
         is_persistent = all(part.cache.is_persistent for part in parts)
-        pattern = self.pattern_cache.get_or_compute(
-            "joined", lambda: self._join_patterns(edges.edge_index)
-        )
+        pattern = self.pattern_cache.get_or_compute("joined", self._join_patterns)
         joined = SparseAdjacency(
             pattern, edges.edge_weight, is_persistent=is_persistent
         )
@@ -124,7 +122,8 @@ class FlatDomain(Domain):
             joined.mask = torch.cat(masks)
         return joined
 
-    def _join_patterns(self, index: Tensor) -> EdgePattern:
+    def _join_patterns(self) -> EdgePattern:
+        index = torch.cat([part.pattern.index for part in self.adjacencies[:-1]], dim=1)
         edge_ids = []
         loop_ids: list[Tensor] = []
         start = 0
