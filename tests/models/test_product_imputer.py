@@ -136,6 +136,15 @@ def test_outage_of_all_sensors_has_growing_intervals(graph):
     assert get_fitted_imputer(graph)(series[100:110]).isfinite().all()
 
 
+def test_long_gap_that_other_sensors_reveal_has_a_narrow_interval():
+    waves = torch.randn(1048).unfold(0, 25, 1).mean(1).unfold(0, 25, 1).mean(1)
+    expected = 50 * waves[:, None] + torch.randn(1000, 12)
+    series = expected.masked_fill(torch.rand(1000, 12) < 0.2, torch.nan)
+    series[40:100, 5] = torch.nan
+    _, std = fit_imputer(series)(series, return_std=True)
+    assert std[40:100, 5].max() < 2.5  # the noise gives 1, and the ridge adds to it
+
+
 @with_each_graph
 def test_duplicate_and_constant_sensors(graph):
     expected = generate_series()
