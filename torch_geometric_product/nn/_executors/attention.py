@@ -225,7 +225,9 @@ def _run_gat(conv: Any, x: Tensor, call: _Call) -> Tensor:
 
 
 def _run_gatv2(conv: Any, x: Tensor, call: _Call) -> Tensor:
-    target = conv.lin_l if conv.share_weights else conv.lin_r
+    target = conv.lin_r
+    if conv.share_weights:
+        target = conv.lin_l
     signal = _project(x, [target, conv.lin_l])
     y = call.aggregate(signal, call.project_edges(conv.lin_edge), conv.att)
     return _add_residual_and_bias(conv, x, _merge_heads(conv, y))

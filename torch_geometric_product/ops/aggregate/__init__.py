@@ -128,8 +128,9 @@ def _run_kernel(
     needs_edge_grad: bool,
 ) -> list[Tensor]:
     """Only a traced program needs the operator, which takes longer to call."""
-    function = _operator if is_tracing() else _aggregate
-    return function(tensors, y_grad, needs_edge_grad, *aggregation)
+    if is_tracing():
+        return _operator(tensors, y_grad, needs_edge_grad, *aggregation)
+    return _aggregate(tensors, y_grad, needs_edge_grad, *aggregation)
 
 
 def _differentiate_steps(

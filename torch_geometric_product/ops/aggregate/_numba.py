@@ -52,7 +52,9 @@ def run_aggregation(
     else:
         result = new_empty(operands.x, x.shape)
         outputs = to_array(result), absent
-        learned = edge if needs_edge_grad else absent, scale
+        learned = absent, scale
+        if needs_edge_grad:
+            learned = edge, scale
     inputs = x, _to_signal(y_grad, dtype), edge, scale
 
     lane_count = x.shape[0] * x.shape[2] * problem.heads
@@ -180,4 +182,6 @@ def _to_signal(tensor: Tensor | None, dtype: np.dtype) -> ndarray:
     if tensor is None:
         return np.empty((0, 0, 0, 0), dtype)
     array = to_array(tensor.contiguous())
-    return array[None, :, None] if array.ndim == 2 else array
+    if array.ndim == 2:
+        return array[None, :, None]
+    return array

@@ -38,7 +38,10 @@ def _compute_attention_messages(
     query, key, value = x.split([key_size, key_size, x.size(3) - 2 * key_size], 3)
     query = _gather_heads(query, target, heads)
     key = _gather_heads(key, source, heads)
-    value = _gather_heads(value, source, heads) if value.size(3) else key
+    if value.size(3):
+        value = _gather_heads(value, source, heads)
+    else:
+        value = key
     if edge is not None:
         key = key + edge
     if aggregation.message == "dot":
