@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_geometric_product._compat import ConstantsModule, to_array
-from torch_geometric_product._validation import to_tensor, validate_signal
-from torch_geometric_product.product.node_order import NodeOrder
+from torch_geometric_product._validation import to_tensor
+from torch_geometric_product.product.node_order import NodeOrder, validate_signal
 
 MAX_BASIS_ENTRIES = 500_000_000  # of explicit basis vectors, sparse or dense
 

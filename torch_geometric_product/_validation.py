@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.typing import SparseTensor
 
-from torch_geometric_product._compat import is_dtensor
+# The limits that several packages share. The others are beside their code.
+MAX_GRAPH_SIZE = 250_000_000  # nodes plus edges that are built: about 5 GB
+MAX_MATRIX_ENTRIES = 2**31 - 3  # and rows, of one factor: CSR indices are int32
+MAX_PARAMETERS = 2**31
+MAX_FACTORS = 62  # a tensor has at most 64 dimensions
+MAX_TERMS = 10_000
 
 
 def validate_integer(
@@ -145,31 +149,6 @@ def validate_edge_attr(value: Any, num_edges: int) -> Tensor | None:
     return attr
 
 
-def validate_signal(x: object, name: str = "x", allow_dtensor: bool = False) -> Tensor:
-    """Return a dense floating-point tensor of shape ``[..., nodes, channels]``."""
-    if isinstance(x, SparseTensor) or (
-        isinstance(x, Tensor) and x.layout != torch.strided
-    ):
-        x = x.to_dense()
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() < 2:
-        actual = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x)
-        raise TypeError(
-            f"{name} must be a floating-point tensor [..., nodes, channels], but is "
-            f"{actual}"
-        )
-    if not allow_dtensor:
-        reject_dtensor(x, name)
-    return x
-
-
-def reject_dtensor(value: object, name: str) -> None:
-    if is_dtensor(value):
-        raise TypeError(
-            f"{name} is a DTensor, which only AnisotropicConv, ProductConv and "
-            "WaveletConv accept, and only if their x is one; pass a plain tensor"
-        )
-
-
 def validate_graph_size(
     size: int, operation: str, hint: str = "use fewer nodes"
 ) -> None:
@@ -178,34 +157,3 @@ def validate_graph_size(
             f"{operation} needs {size:,} nodes and edges, above the limit of "
             f"{MAX_GRAPH_SIZE:,}; {hint}"
         )
-
-
-# Limits of multiresolution matrix factorizations and of wavelet bases.
-MAX_MMF_ROWS = 10_000_000  # also the number of nodes of a wavelet basis
-MAX_DENSE_MMF_ROWS = 2**15
-MAX_ROTATION_SIZE = 64
-MAX_ROTATION_ENTRIES = 2**28  # in all rotations: 2 GiB
-MAX_MMF_CORE_SIZE = 16_384  # the core is dense: 2 GiB
-MAX_POLICY_BLOCK_SIZE = 512
-MAX_WAVELET_STAGES = 2**15 - 8  # stages are stored as int16, and padding adds a few
-MAX_WAVELET_ENTRIES = 500_000_000  # of an explicit W, sparse or dense
-MAX_FILTER_KNOTS = 1024
-
-# Limits of product graphs and of layers.
-MAX_GRAPH_SIZE = 250_000_000  # nodes plus edges that are built: about 5 GB
-MAX_MATRIX_ENTRIES = 2**31 - 3  # and rows, of one factor: CSR indices are int32
-MAX_CHANNELS = 2**24
-MAX_PARAMETERS = 2**31
-MAX_FACTORS = 62  # a tensor has at most 64 dimensions
-MAX_TERMS = 10_000
-MAX_DILATION = 10_000
-MAX_DEPTH = 1_000
-MAX_SEQUENCES = 5_000
-
-# Limits of the factorization, the models and the plots.
-# The isomorphism test stops after this base (a few seconds) plus a linear term.
-MAX_ISOMORPHISM_BASE_STEPS = 20_000_000
-MAX_ISOMORPHISM_STEPS_PER_ARC = 200
-MAX_RATING_MATRIX_ENTRIES = 2**28
-MAX_PLOT_EDGES = 1_000_000
-MAX_PLOT_LAYOUT_NODES = 1_000  # the automatic layout takes quadratic time

@@ -20,7 +20,6 @@ from torch_geometric_product._validation import (
     to_tensor,
     validate_choice,
     validate_integer,
-    validate_signal,
 )
 from torch_geometric_product.fourier.axes import (
     DenseAxis,
@@ -30,6 +29,7 @@ from torch_geometric_product.fourier.axes import (
 )
 from torch_geometric_product.fourier.interpolation import SolveSystem, SystemConfig
 from torch_geometric_product.product import NearProductGraph, ProductGraph
+from torch_geometric_product.product.node_order import validate_signal
 
 
 class FourierBasis(Serializable, SpectralBasis[FourierAxis]):

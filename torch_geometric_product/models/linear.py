@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_geometric_product._validation import validate_integer, validate_signal
+from torch_geometric_product._validation import validate_integer
 from torch_geometric_product.nn._base import check_input, materialize
+from torch_geometric_product.product.node_order import validate_signal
 
 
 class Linear(torch.nn.Linear):

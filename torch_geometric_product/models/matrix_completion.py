@@ -17,7 +17,6 @@ from torch_geometric_product._compat import (
 )
 from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import (
-    reject_dtensor,
     to_edge_weight,
     validate_indices,
     validate_integer,
@@ -25,6 +24,7 @@ from torch_geometric_product._validation import (
 from torch_geometric_product.models._sampled_filter import SampledFilter, can_sample
 from torch_geometric_product.nn import AnisotropicConv
 from torch_geometric_product.product import ProductGraph
+from torch_geometric_product.product.node_order import reject_dtensor
 
 HEAD_CHANNELS = 32
 BIAS_PRIORS = (5, 3)  # ridge penalties of the user and the item biases

@@ -20,7 +20,6 @@ from torch_geometric_product._validation import (
     MAX_PARAMETERS,
     MAX_TERMS,
     validate_integer,
-    validate_signal,
 )
 from torch_geometric_product.models._forecaster_block import (
     Block,
@@ -40,6 +39,7 @@ from torch_geometric_product.models._forecaster_inputs import (
 from torch_geometric_product.nn import AnisotropicConv
 from torch_geometric_product.nn._base import check_dtype_and_device
 from torch_geometric_product.product import AdaptiveFactor, Factor, ProductGraph
+from torch_geometric_product.product.node_order import validate_signal
 
 _CHUNK_NUMEL = 2**20  # hidden values of the samples that run together on a CPU
 _BOTTLENECK_PATCHES = 8  # the dense layers stop widening here, to stay linear in steps

@@ -16,15 +16,12 @@ from torch_geometric.typing import Adj
 from torch_geometric_product._compat import check_tensor
 from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._spectral_basis import SpectralBasis
-from torch_geometric_product._validation import (
-    validate_choice,
-    validate_integer,
-    validate_signal,
-)
+from torch_geometric_product._validation import validate_choice, validate_integer
 from torch_geometric_product.models.linear import Linear
 from torch_geometric_product.nn import AnisotropicConv, ProductConv, WaveletConv
 from torch_geometric_product.product.adjacency import Adjacency
 from torch_geometric_product.product.domains.base import Domain, SharedGraph
+from torch_geometric_product.product.node_order import validate_signal
 
 LAYERS = ("polynomial", "sum", "composition", "tree", "wavelet")
 ConvType = Callable[[int, int], Module]

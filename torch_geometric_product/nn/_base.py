@@ -12,15 +12,12 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj
 
 from torch_geometric_product._compat import get_edge_mask, is_dtensor
-from torch_geometric_product._validation import (
-    MAX_CHANNELS,
-    MAX_PARAMETERS,
-    reject_dtensor,
-    validate_integer,
-)
+from torch_geometric_product._validation import MAX_PARAMETERS, validate_integer
 from torch_geometric_product.product.domains.base import Domain, SharedGraph
 from torch_geometric_product.product.domains.edge_index import read_edge_index_domain
+from torch_geometric_product.product.node_order import reject_dtensor
 
+MAX_CHANNELS = 2**24
 SUPPORTED_EXPLAINERS = "use GNNExplainer, PGExplainer or CaptumExplainer"
 _read_edge_index_domain_eagerly = torch.compiler.disable(read_edge_index_domain)
 
@@ -88,7 +85,7 @@ def _reject_edge_arguments(
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(
-                f"{name} goes with an edge_index, but a ProductGraph was passed; leave "
+                f"{name} goes with an edge_index, but a graph object was passed; leave "
                 "it out, and give weights and features to the graph's factors"
             )
     if mask is not None:

@@ -13,9 +13,10 @@ from torch_geometric_product import ops
 from torch_geometric_product._migrations.layers import migrate_anisotropic_conv
 from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import (
+    MAX_FACTORS,
+    MAX_TERMS,
     validate_choice,
     validate_integer,
-    validate_signal,
 )
 from torch_geometric_product.nn._base import (
     ProductLayer,
@@ -25,17 +26,15 @@ from torch_geometric_product.nn._base import (
     materialize,
     validate_channels,
 )
-from torch_geometric_product.product import ProductGraph
 from torch_geometric_product.product.adjacency import Adjacency
-from torch_geometric_product.product.domains.base import Domain
+from torch_geometric_product.product.domains.base import Domain, SharedGraph
+from torch_geometric_product.product.node_order import validate_signal
 from torch_geometric_product.product.normalization import (
     SHIFT_NAMES,
     check_undirected,
     describe_shift,
 )
 
-MAX_FACTORS = 62  # a tensor has at most 64 dimensions
-MAX_TERMS = 10_000
 MAX_DILATION = 10_000
 _DEGREE_ONE = ops.Polynomial(((1,),), (0,), (False,))
 
@@ -87,6 +86,7 @@ class AnisotropicConv(Serializable, ProductLayer):
         - x may be a ``DTensor``, sharded along the batch or a factor's axis.
 
     Example:
+        >>> from torch_geometric_product import ProductGraph
         >>> conv = AnisotropicConv(3, 16)
         >>> conv(torch.randn(4, 8, 6, 3), ProductGraph.grid(8, 6)).shape
         torch.Size([4, 8, 6, 16])
@@ -188,7 +188,7 @@ class AnisotropicConv(Serializable, ProductLayer):
     def forward(
         self,
         x: Tensor,
-        edge_index: ProductGraph | Adj,
+        edge_index: SharedGraph | Adj,
         edge_weight: Tensor | None = None,
         node_coord: Tensor | None = None,
         edge_attr: Tensor | None = None,

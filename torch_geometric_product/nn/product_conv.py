@@ -13,12 +13,7 @@ from torch_geometric.typing import Adj
 
 from torch_geometric_product._migrations.layers import migrate_product_conv
 from torch_geometric_product._serialization import Serializable
-from torch_geometric_product._validation import (
-    MAX_DEPTH,
-    validate_choice,
-    validate_integer,
-    validate_signal,
-)
+from torch_geometric_product._validation import validate_choice, validate_integer
 from torch_geometric_product.nn._base import (
     SUPPORTED_EXPLAINERS,
     ProductLayer,
@@ -39,11 +34,13 @@ from torch_geometric_product.nn._ordering import (
     run_paths,
     validate_sequences,
 )
-from torch_geometric_product.product import ProductGraph
+from torch_geometric_product.product.domains.base import SharedGraph
+from torch_geometric_product.product.node_order import validate_signal
 
 type Entry = Module | Sequence[Module] | None
 type _Names = Sequence[str | None] | None
 
+MAX_DEPTH = 1_000
 _ELEMENTWISE = (torch.nn.ReLU, torch.nn.GELU, torch.nn.SiLU, torch.nn.Tanh)
 
 
@@ -62,7 +59,7 @@ class ProductConv(Serializable, ProductLayer):
     Along a factor, a conv computes what it would on each copy of that factor alone. It
     receives the factor's self loops, and ``edge_weight``, ``edge_attr``, ``batch`` and
     ``lambda_max`` if it takes them.
-    ``GCNConv``, ``SAGEConv``, ``GINConv``, ``GraphConv`` and ``ChebConv`` run without
+    The convs GCN, SAGE, GIN, GINE, Graph, Cheb, GAT, GATv2 and Transformer run without
     the product's edges; all others run on copies of their factor's edges.
 
     Args:
@@ -90,6 +87,7 @@ class ProductConv(Serializable, ProductLayer):
 
     Example:
         >>> from torch_geometric.nn import GCNConv, SAGEConv
+        >>> from torch_geometric_product import ProductGraph
         >>> conv = ProductConv([GCNConv(8, 8), SAGEConv(8, 8)], "tree", depth=2)
         >>> conv(torch.randn(5, 7, 8), ProductGraph.grid(5, 7)).shape
         torch.Size([5, 7, 48])
@@ -150,7 +148,7 @@ class ProductConv(Serializable, ProductLayer):
     def forward(
         self,
         x: Tensor,
-        edge_index: ProductGraph | Adj,
+        edge_index: SharedGraph | Adj,
         edge_weight: Tensor | None = None,
         node_coord: Tensor | None = None,
         edge_attr: Tensor | None = None,

@@ -19,7 +19,6 @@ from torch_geometric_product._validation import (
     validate_graph_size,
     validate_indices,
     validate_integer,
-    validate_signal,
 )
 from torch_geometric_product.nn._clustering import (
     Clustering,
@@ -32,7 +31,7 @@ from torch_geometric_product.product import Factor, NearProductGraph, ProductGra
 from torch_geometric_product.product._constants import convert_constant, copy_constant
 from torch_geometric_product.product.coarse import coarsen_factor
 from torch_geometric_product.product.domains.base import check_device
-from torch_geometric_product.product.node_order import NodeOrder
+from torch_geometric_product.product.node_order import NodeOrder, validate_signal
 
 
 class ProductPool(Serializable, ConstantsModule):

@@ -20,11 +20,7 @@ from torch_geometric_product._spectral_basis import (
     AxisBasis,
     SpectralBasis,
 )
-from torch_geometric_product._validation import (
-    validate_choice,
-    validate_integer,
-    validate_signal,
-)
+from torch_geometric_product._validation import validate_choice, validate_integer
 from torch_geometric_product.nn._base import (
     Layer,
     accept_dtensor,
@@ -37,7 +33,7 @@ from torch_geometric_product.ops.knot_gain import (
     apply_knot_gain,
     compute_knot_weights,
 )
-from torch_geometric_product.product.node_order import NodeOrder
+from torch_geometric_product.product.node_order import NodeOrder, validate_signal
 from torch_geometric_product.product.sharding import Sharding
 
 _LEVEL_KNOTS = 3

@@ -9,6 +9,7 @@ from scipy.sparse import csgraph
 from torch_geometric_product._compat import to_array
 from torch_geometric_product._validation import to_tensor
 
+MAX_PLOT_EDGES = 1_000_000
 MAX_LAYOUT_NODES = 1000  # the layout stores the distances of all pairs
 
 

@@ -7,8 +7,10 @@ from matplotlib.collections import LineCollection
 from numpy.typing import ArrayLike
 
 from torch_geometric_product._compat import to_array
-from torch_geometric_product._validation import MAX_PLOT_EDGES
-from torch_geometric_product.plot._positions import compute_node_positions
+from torch_geometric_product.plot._positions import (
+    MAX_PLOT_EDGES,
+    compute_node_positions,
+)
 from torch_geometric_product.product import ProductGraph
 
 

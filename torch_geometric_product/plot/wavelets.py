@@ -10,8 +10,11 @@ from matplotlib.colors import CenteredNorm
 from torch_geometric.data import Data
 
 from torch_geometric_product._compat import to_array
-from torch_geometric_product._validation import MAX_PLOT_EDGES, validate_integer
-from torch_geometric_product.plot._positions import compute_node_positions
+from torch_geometric_product._validation import validate_integer
+from torch_geometric_product.plot._positions import (
+    MAX_PLOT_EDGES,
+    compute_node_positions,
+)
 from torch_geometric_product.wavelets import WaveletBasis
 from torch_geometric_product.wavelets.storage import read_edges
 

@@ -1,4 +1,4 @@
-"""Converts a signal between the user's form and ``[batch, n₁, …, nₚ, channels]``."""
+"""Validates a signal, and converts it between the user's form and a canonical one."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,34 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch_geometric.typing import SparseTensor
+
+from torch_geometric_product._compat import is_dtensor
+
+
+def validate_signal(x: object, name: str = "x", allow_dtensor: bool = False) -> Tensor:
+    """Return a dense floating-point tensor of shape ``[..., nodes, channels]``."""
+    if isinstance(x, SparseTensor) or (
+        isinstance(x, Tensor) and x.layout != torch.strided
+    ):
+        x = x.to_dense()
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() < 2:
+        actual = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x)
+        raise TypeError(
+            f"{name} must be a floating-point tensor [..., nodes, channels], but is "
+            f"{actual}"
+        )
+    if not allow_dtensor:
+        reject_dtensor(x, name)
+    return x
+
+
+def reject_dtensor(value: object, name: str) -> None:
+    if is_dtensor(value):
+        raise TypeError(
+            f"{name} is a DTensor, which only AnisotropicConv, ProductConv and "
+            "WaveletConv accept, and only if their x is one; pass a plain tensor"
+        )
 
 
 class NodeOrder(NamedTuple):
