@@ -200,11 +200,7 @@ class WaveletConv(Serializable, Layer):
             sharded.check_same_basis(basis, x)
             sharding = order.sharding
         signal = order.to_canonical(x)
-        if is_lazy(self.weight) or is_lazy(self.filter_weight):
-            self._materialize(validate_integer(x.size(-1), "x's number of channels", 1))
-        check_input(signal, self.weight.size(0), self.weight)
-        if self.filter != "spectral" and self.basis_checksum != basis.checksum:
-            self.basis_checksum = basis.checksum  # at the first call only
+        self._bind_inputs(signal, basis)
 
         apply_gain = functools.partial(self._apply_gain, basis=basis, order=node_order)
         if self.filter != "full":
@@ -238,6 +234,15 @@ class WaveletConv(Serializable, Layer):
         if self.filter == "full":
             return gain.unflatten(1, self.weight.shape)
         return gain
+
+    def _bind_inputs(self, signal: Tensor, basis: SpectralBasis) -> None:
+        """Validate the signal. A first call sets lazy shapes and records the basis."""
+        if is_lazy(self.weight) or is_lazy(self.filter_weight):
+            channels = validate_integer(signal.size(-1), "x's number of channels", 1)
+            self._materialize(channels)
+        check_input(signal, self.weight.size(0), self.weight)
+        if self.filter != "spectral" and self.basis_checksum != basis.checksum:
+            self.basis_checksum = basis.checksum
 
     def _apply_gain(
         self, c: Tensor, sharding: Sharding, *, basis: SpectralBasis, order: NodeOrder

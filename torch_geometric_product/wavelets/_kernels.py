@@ -93,7 +93,7 @@ def find_blocks(
             count += one
             weight_ptr[count] = e
             node_ptr[count] = node_count
-    return np.int64(count)
+    return np.int64(count)  # type: ignore[return-value]
 
 
 @helper(forceinline=True)

@@ -101,8 +101,8 @@ class WaveletAxis:
         ranks = np.unique(np.geomspace(1, len(frequency), _PROBE_COUNT).astype(int))
         index = frequency.argsort(kind="stable")[ranks - 1]
         units = torch.from_numpy(np.arange(len(frequency))[:, None] == index)
-        w = self.transform(units.to(self.frequency), dim=0, transpose=False)
-        w = to_array(w.cpu()).astype(float)
+        columns = self.transform(units.to(self.frequency), dim=0, transpose=False)
+        w = to_array(columns.cpu()).astype(float)
         scale = frequency[index] + 1e-4 * (frequency.max() or 1)
 
         def measure_error(laplacian: Laplacian) -> float:

@@ -64,6 +64,7 @@ class WaveletBasis(Serializable, SpectralBasis[WaveletAxis]):
     _version = 2  # of the state dict; version 1 holds no basis
     _derived_names = "_order", "_order_checksum", "_filter"
     _migrate_state = staticmethod(migrate_basis)
+    _filter: SpectralFilter | None  # built by the first call of filter
 
     def __init__(
         self,
@@ -262,7 +263,7 @@ class WaveletBasis(Serializable, SpectralBasis[WaveletAxis]):
 
     def _set_axes(self, axes: Sequence[WaveletAxis], order: NodeOrder | None) -> None:
         super()._set_axes(axes, order)
-        self._filter: SpectralFilter | None = None
+        self._filter = None
 
     def _convert_constants(self, convert: Callable[[Tensor], Tensor]) -> None:
         frequency = self.axes[0].frequency
@@ -315,10 +316,12 @@ class WaveletBasis(Serializable, SpectralBasis[WaveletAxis]):
 
     @torch.inference_mode(False)
     def _derive_attributes(self) -> None:
+        """Replace the packed axes and the ``position`` of ``__getstate__``."""
         stored: Any = self.axes
         axes = [checkpoint.unpack_axis(state) for state in stored]
         order = None
-        if (position := self.position) is not None:
+        position: Any = self.position
+        if position is not None:
             shape = tuple(len(axis.level) for axis in axes)
             order = NodeOrder(shape, position, position.argsort())
         del self.position

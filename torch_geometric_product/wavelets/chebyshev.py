@@ -40,9 +40,12 @@ class ChebyshevOperator:
 
     def apply_series(self, coefficients: Tensor, z: Tensor) -> Tensor:
         """Take ``z [batch, *shape, C]``, and coefficients that broadcast against it."""
-        result_type = z.device, z.dtype
+        device = z.device
+        dtype = z.dtype
         if len(coefficients) > _MAX_FLOAT32_DEGREE:
-            z = (z.cpu() if z.is_mps else z).double()
+            if z.is_mps:  # which has no float64
+                z = z.cpu()
+            z = z.double()
         z = z.to(ops.get_accumulator_dtype(z.dtype))
         first, *others = coefficients.to(z.device).to(z.dtype)
         with torch.autocast(z.device.type, enabled=False):
@@ -56,7 +59,7 @@ class ChebyshevOperator:
                     following = apply_shift(z) - previous
                 previous, z = z, following
                 total = total.addcmul(coefficient, z)
-        return total.to(result_type[1]).to(result_type[0])
+        return total.to(dtype).to(device)
 
     def _build_shift(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """Return the product with ``2 I - 4 L / bound``."""

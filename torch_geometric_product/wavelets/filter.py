@@ -71,7 +71,9 @@ class SpectralFilter:
 
         def sample_response() -> Tensor:
             gain = evaluate_response(response, [self._points.clone()], z.size(-1))
-            return gain if gain.is_floating_point() else gain.to(self._points.dtype)
+            if not gain.is_floating_point():
+                gain = gain.to(self._points.dtype)
+            return gain
 
         gain = sample_response()
         with suspend_tracing():
@@ -106,7 +108,8 @@ class SpectralFilter:
     def _get_plan(self, basis: Basis, gain: Tensor, tolerance: float) -> _Plan:
         if self._operator.bound == 0 or gain.numel() == 0:
             return _WAVELETS_ONLY
-        key = hash((to_array(gain[:NODE_COUNT].cpu().double()).tobytes(), tolerance))
+        samples = gain[:NODE_COUNT].cpu().contiguous().view(-1).view(torch.uint8)
+        key = hash((to_array(samples).tobytes(), gain.dtype, tolerance))
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
@@ -138,7 +141,9 @@ class SpectralFilter:
 
         if is_within(_Plan(_MODERATE_DEGREE, 0), _MODERATE_ERROR):
             return accurate
-        return _WAVELETS_ONLY if is_within(_WAVELETS_ONLY, _WAVELET_ERROR) else accurate
+        if is_within(_WAVELETS_ONLY, _WAVELET_ERROR):
+            return _WAVELETS_ONLY
+        return accurate
 
     def _plan_polynomial(self, basis: Basis, gain: Tensor, tolerance: float) -> _Plan:
         """Return the lowest degree that bounds the error at every frequency."""

@@ -67,8 +67,10 @@ def block_matmul(operands: tuple[Tensor, ...], x: Tensor, transpose: bool) -> Te
 
 def _list_tasks(shape: torch.Size, bounds: ndarray, entry_count: int) -> list[_Task]:
     """Split the samples, then the graphs, and the columns only for idle threads."""
-    outer_size, _, width = shape
+    outer_size, size, width = shape
     task_count = count_tasks(outer_size * math.ceil(width / 8) * entry_count)
+    if task_count == 1:
+        return [_Task((0, outer_size), (0, size), (0, int(bounds[1, -1])), (0, width))]
     samples = _split_evenly(outer_size, task_count)
     graphs = _split_evenly(bounds.shape[1] - 1, task_count // len(samples))
     thread_count = min(task_count, torch.get_num_threads())

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
@@ -123,7 +122,8 @@ def _build_buckets(blocks: Blocks, device: torch.device) -> DenseBuckets:
     sizes = np.diff(blocks.graph_ptr)
     bucket = np.zeros(len(sizes), np.int64)  # of each graph
     first_row = np.zeros_like(bucket)  # of each graph, within its bucket
-    nodes, matrices = [], []
+    nodes = []
+    matrices = []
     for index, graphs in enumerate(_split_by_size(sizes)):
         size = int(sizes[graphs[0]])
         bucket[graphs] = index
@@ -137,8 +137,7 @@ def _build_buckets(blocks: Blocks, device: torch.device) -> DenseBuckets:
     stages = _list_stages(blocks, bucket, copy_to_device(row, device))
     for index, target, ptr, source, value in reversed(list(stages)):
         w = matrices[index]
-        rows = F.embedding_bag(source, w, ptr, mode="sum", per_sample_weights=value)
-        w.index_copy_(0, target, rows)
+        w[target] = torch.embedding_bag(w, source, ptr, per_sample_weights=value)[0]
 
     bucket_starts = np.cumsum([0, *map(len, nodes)])
     return DenseBuckets(
@@ -153,7 +152,7 @@ def _split_by_size(sizes: ndarray) -> Iterator[ndarray]:
     graphs = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     while len(graphs):
         largest = sizes[graphs[0]]
-        count = np.count_nonzero(2 * sizes[graphs] > largest)
+        count = int(np.count_nonzero(2 * sizes[graphs] > largest))
         if (len(graphs) - count) * largest**2 < _MIN_BUCKET_ENTRIES:
             count = len(graphs)
         yield graphs[:count]
@@ -206,11 +205,14 @@ def _expand_blocks(blocks: Blocks, order: ndarray, row: Tensor) -> tuple[Tensor,
     size = size[block]
     run, j, ptr = _enumerate_runs(size, len(weight))
     first_entry = weight_ptr[block] + i * size
-    return node[first + i], ptr, node[first[run] + j], weight[first_entry[run] + j]
+    source = node.index_select(0, first.index_select(0, run) + j)
+    value = weight.index_select(0, first_entry.index_select(0, run) + j)
+    return node[first + i], ptr, source, value
 
 
 def _enumerate_runs(lengths: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return each item's run and its offset in that run, and the start of each run."""
     starts = lengths.cumsum(0) - lengths
     run = torch.repeat_interleave(lengths, output_size=total)
-    return run, torch.arange(total, device=run.device) - starts[run], starts
+    offset = torch.arange(total, device=run.device) - starts.index_select(0, run)
+    return run, offset, starts
