@@ -56,7 +56,7 @@ def load_molecules(directory, name, matrix=None):
     return Batch.from_data_list(list(dataset[:: len(dataset) // 128][:128]))
 
 
-def load_peptides(directory):
+def load_peptides(directory, entries_per_node=None):
     """Return 128 graphs of Peptides-func, evenly spaced through the dataset."""
     with np.load(directory / "Peptides/peptides_func.npz") as file:
         bonds = torch.tensor(file["bonds"].astype(int))
@@ -66,7 +66,8 @@ def load_peptides(directory):
         Data(edge_index=to_undirected(index), num_nodes=size)
         for index, size in pairs[:: len(pairs) // 128][:128]
     ]
-    return Batch.from_data_list([*map(MMFWavelets(), molecules)])
+    transform = MMFWavelets(entries_per_node=entries_per_node)
+    return Batch.from_data_list([*map(transform, molecules)])
 
 
 def measure_milliseconds(implementations):
@@ -209,6 +210,8 @@ def measure_layer(directory, device):
     for name in "NCI1", "PROTEINS":
         cases[f"128 of {name}"] = load_molecules(directory, name), 4
     cases["128 peptides"] = load_peptides(directory), 4
+    cases["Cora, 16 entries"] = MMFWavelets(entries_per_node=16)(cases["Cora"][0]), 1
+    cases["128 peptides, 16 entries"] = load_peptides(directory, 16), 4
     for name, (data, depth) in cases.items():
         for channels in CHANNELS:
             steps = build_network_steps(
