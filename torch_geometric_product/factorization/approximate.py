@@ -1,6 +1,7 @@
 """Finds coordinates that make a graph nearly a product.
 
-``lattice`` recognizes a masked grid. Any other graph takes these steps:
+Each prime of the graph is embedded separately. ``lattice`` recognizes a masked grid,
+and any other prime takes these steps:
 
 1. :class:`Squares` labels the edges with axes.
 2. :func:`find_layers` gives coordinates to the nodes that labeled edges connect.
@@ -44,7 +45,37 @@ MAX_LATTICE_CELLS = 2**24  # an alternative limit, for a masked grid
 _MAX_ROUNDS = 8
 
 
-def find_near_coordinates(arcs: Arcs, num_factors: int | None) -> ndarray | None:
+def split_primes(primes: Factorization, num_factors: int | None) -> ndarray:
+    """Return ``primes.coord``, with several columns for each nearly composite prime.
+
+    The largest prime is tried first, until there are ``num_factors`` columns, or two.
+    An embedding of the whole graph would repeat each tie in every copy of a prime, and
+    could resolve it along the axis of another prime.
+    """
+    blocks = [column[:, None] for column in primes.coord.T]
+    coord = primes.coord
+    for axis in np.argsort(primes.shape, kind="stable")[::-1]:
+        if coord.shape[1] >= (num_factors or 2):
+            break
+        axis_count = num_factors and num_factors - coord.shape[1] + 1
+        prime_coord = _find_near_coordinates(primes.factors[axis], axis_count)
+        if prime_coord is None:
+            continue
+        split_blocks = blocks.copy()
+        split_blocks[axis] = prime_coord[primes.coord[:, axis]]
+        split_coord = np.hstack(split_blocks)
+        if _is_within_cell_limit(split_coord):
+            blocks = split_blocks
+            coord = split_coord
+    return np.where((coord < 0).any(axis=1, keepdims=True), -1, coord)
+
+
+def _is_within_cell_limit(coord: ndarray) -> bool:
+    max_cells = max(MAX_LATTICE_CELLS, MAX_CELLS_PER_NODE * len(coord))
+    return bool(np.prod(coord.max(axis=0) + 1.0) <= max_cells)
+
+
+def _find_near_coordinates(arcs: Arcs, num_factors: int | None) -> ndarray | None:
     """Return two or three coordinates for each node, or ``None`` if neither fits.
 
     ``num_factors`` is tried first. Without it, the result of lower cost is returned.
@@ -55,8 +86,7 @@ def find_near_coordinates(arcs: Arcs, num_factors: int | None) -> ndarray | None
     if not squares.is_common:
         return None
     coord = embed_in_lattice(squares, max_axis_count=num_factors or 3)
-    max_cells = max(MAX_LATTICE_CELLS, MAX_CELLS_PER_NODE * arcs.num_nodes)
-    if coord is not None and np.prod(coord.max(axis=0) + 1.0) <= max_cells:
+    if coord is not None and _is_within_cell_limit(coord):
         return coord[squares.node_index]
     counts = [2, 3]
     if num_factors not in (None, 2):

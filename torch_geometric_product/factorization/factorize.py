@@ -25,7 +25,7 @@ from torch_geometric_product._validation import (
 )
 from torch_geometric_product.factorization.approximate import (
     build_near_factorization,
-    find_near_coordinates,
+    split_primes,
 )
 from torch_geometric_product.factorization.axis_order import order_axes
 from torch_geometric_product.factorization.fit import fit_factors
@@ -184,12 +184,10 @@ class Factorizer:
         prime_count = len(primes.factors)
         if prime_count >= (count or 2):
             return None
-        coord: ndarray | None = primes.coord
         if arcs.weight is not None:  # often only the weights prevent an exact product
-            coord = find_primes(arcs._replace(weight=None), self.rtol, pos=pos).coord
-        if coord is not None and coord.shape[1] <= prime_count:
-            coord = find_near_coordinates(arcs, count)
-        if coord is None or coord.shape[1] <= prime_count:
+            primes = find_primes(arcs._replace(weight=None), self.rtol, pos=pos)
+        coord = split_primes(primes, count)
+        if coord.shape[1] <= prime_count:
             return None
         result = build_near_factorization(arcs, coord, self.rtol, pos=pos)
         if self.like:
