@@ -108,6 +108,19 @@ def test_other_components_of_a_prime_get_free_cells():
     assert_stands_for(graph, data)
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("height", "width", "column"), [(3, 6, 1), (2, 5, 0)])
+def test_reflectable_region_gets_smallest_bounding_box(height, width, column, seed):
+    mask = np.ones((20, 24), bool)
+    mask[: height + 1, : width + 1] = False
+    mask[:height, :width] = True
+    mask[height, column] = True  # the only path to that region
+    data = build_masked_grid(mask, np.random.default_rng(seed))
+    graph = factorize(data, approximate=True)
+    assert graph.shape == mask.shape
+    assert compute_accuracy(graph.coord, data.true_coord) == 1
+
+
 def test_masked_images_follow_pos():
     transform = CartesianFactorize(approximate=True)
     for _ in range(40):

@@ -23,10 +23,12 @@ from torch_geometric_product._array_graph.projection import (
 from torch_geometric_product.factorization.axis_order import order_axes
 from torch_geometric_product.factorization.embedding import grow_embedding
 from torch_geometric_product.factorization.fit import (
+    MAX_CELLS_PER_NODE,
     Fit,
     close_gaps,
     count_degrees,
     fit_factors,
+    is_within_cell_limit,
 )
 from torch_geometric_product.factorization.lattice import embed_in_lattice
 from torch_geometric_product.factorization.layers import find_layers
@@ -39,9 +41,6 @@ from torch_geometric_product.factorization.reliability import (
 )
 from torch_geometric_product.factorization.squares import Labels, Squares
 
-# The fit stores a few bytes for each cell.
-MAX_CELLS_PER_NODE = 16
-MAX_LATTICE_CELLS = 2**24  # an alternative limit, for a masked grid
 _MAX_ROUNDS = 8
 
 
@@ -64,15 +63,10 @@ def split_primes(primes: Factorization, num_factors: int | None) -> ndarray:
         split_blocks = blocks.copy()
         split_blocks[axis] = prime_coord[primes.coord[:, axis]]
         split_coord = np.hstack(split_blocks)
-        if _is_within_cell_limit(split_coord):
+        if is_within_cell_limit(split_coord):
             blocks = split_blocks
             coord = split_coord
     return np.where((coord < 0).any(axis=1, keepdims=True), -1, coord)
-
-
-def _is_within_cell_limit(coord: ndarray) -> bool:
-    max_cells = max(MAX_LATTICE_CELLS, MAX_CELLS_PER_NODE * len(coord))
-    return bool(np.prod(coord.max(axis=0) + 1.0) <= max_cells)
 
 
 def _find_near_coordinates(arcs: Arcs, num_factors: int | None) -> ndarray | None:
@@ -86,7 +80,7 @@ def _find_near_coordinates(arcs: Arcs, num_factors: int | None) -> ndarray | Non
     if not squares.is_common:
         return None
     coord = embed_in_lattice(squares, max_axis_count=num_factors or 3)
-    if coord is not None and _is_within_cell_limit(coord):
+    if coord is not None:
         return coord[squares.node_index]
     counts = [2, 3]
     if num_factors not in (None, 2):

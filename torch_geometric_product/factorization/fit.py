@@ -3,6 +3,7 @@
 A row of coordinates is -1 for an *unassigned* node, which has none yet.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ from numpy import ndarray
 
 from torch_geometric_product._array_graph.arcs import Arcs
 from torch_geometric_product._array_graph.sorting import group_pairs
+
+# The fit stores a few bytes for each cell.
+MAX_CELLS_PER_NODE = 16
+MAX_LATTICE_CELLS = 2**24  # an alternative limit, for a masked grid
 
 
 class Fit(NamedTuple):
@@ -67,6 +72,14 @@ def fit_factors(arcs: Arcs, coord: ndarray, is_undirected: bool = False) -> Fit:
             weight /= count
         factors.append(Arcs(size, copies.first, copies.second, weight).select(is_kept))
     return Fit(coord, factors, arc_axis, missing_count)
+
+
+def count_cells(coord: ndarray) -> int:
+    return math.prod((coord.max(axis=0) + 1).tolist())
+
+
+def is_within_cell_limit(coord: ndarray) -> bool:
+    return count_cells(coord) <= max(MAX_LATTICE_CELLS, MAX_CELLS_PER_NODE * len(coord))
 
 
 def count_degrees(factor: Arcs) -> ndarray:
