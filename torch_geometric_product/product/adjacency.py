@@ -182,7 +182,8 @@ class Adjacency(abc.ABC):
     """The operations from which normalizations are written once for all formats.
 
     An *edge value* has the shape of :meth:`get_weight`, and a *node value* is
-    ``[*batch_shape, num_nodes]``.
+    ``[*batch_shape, num_nodes]``. The code that creates an adjacency may set its
+    optional attributes; after that, nothing changes it.
 
     Attributes:
         weight: The given weights in any shape, or ``None`` for an unweighted graph.
@@ -242,7 +243,9 @@ class Adjacency(abc.ABC):
     def build_matrix(self, entries: Entries) -> ops.Matrix:
         """Return the matrix ``[target, source]``, in the backend's best format."""
 
-    def select(self, pattern: EdgePattern, edge_ids: Tensor) -> SparseAdjacency:
+    def select(
+        self, pattern: EdgePattern, edge_ids: Tensor, label_fibers: Callable[[], Tensor]
+    ) -> SparseAdjacency:
         """Return the graph whose edge k has the values of edge ``edge_ids[k]``."""
         _, weight, _, attr = self.get_edges()
         selection = SparseAdjacency(
@@ -251,6 +254,7 @@ class Adjacency(abc.ABC):
             _select_rows(attr, edge_ids),
             is_persistent=self.cache.is_persistent,
         )
+        selection.label_fibers = label_fibers
         selection.mask = _select_rows(self.mask, edge_ids)
         selection.is_well_scaled = self.is_well_scaled
         return selection

@@ -39,14 +39,18 @@ class _Part(NamedTuple):
     pattern: EdgePattern
     ids: Tensor
 
-    def get_adjacency(self) -> SparseAdjacency:
+    def get_adjacency(self, nodes: FlatNodes, axis: int) -> SparseAdjacency:
         adjacency = self.source._get_adjacency()
+
+        def select_values() -> SparseAdjacency:
+            return adjacency.select(
+                self.pattern, self.ids, lambda: nodes.label_fibers(axis)
+            )
+
         if not adjacency.cache.is_persistent:
-            return adjacency.select(self.pattern, self.ids)
+            return select_values()
         # The source gets another cache when it is converted to another dtype.
-        return self.pattern.cache.get_or_compute(
-            adjacency.cache, lambda: adjacency.select(self.pattern, self.ids)
-        )
+        return self.pattern.cache.get_or_compute(adjacency.cache, select_values)
 
 
 class NearProductGraph(ProductGraph):
@@ -137,7 +141,7 @@ class NearProductGraph(ProductGraph):
         check_factor_count(self.num_factors, num_factors)
         check_device(x, self._coord.device, "graph")
         return FlatDomain(
-            [part.get_adjacency() for part in self._parts],
+            self._list_adjacencies(),
             FlatNodes(self._coord),
             self._order,
             shares_loops=self._own_edges is not None,
@@ -145,10 +149,14 @@ class NearProductGraph(ProductGraph):
             pattern_cache=self._parts[0].pattern.cache,
         )
 
+    def _list_adjacencies(self) -> list[SparseAdjacency]:
+        nodes = FlatNodes(self._coord)
+        return [part.get_adjacency(nodes, i) for i, part in enumerate(self._parts)]
+
     def _list_edges_and_loops(self) -> Edges:
         if self._own_edges is not None:
             return self._own_edges.edges(self_loops=True)
-        parts = [part.get_adjacency().get_edges() for part in self._parts[:-1]]
+        parts = [adjacency.get_edges() for adjacency in self._list_adjacencies()[:-1]]
         return concatenate_edges(parts)
 
     def _select_nodes(self, nodes: Tensor) -> Self:

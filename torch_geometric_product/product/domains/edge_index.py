@@ -1,5 +1,6 @@
 """Validates the arguments of a layer's ``edge_index`` call, and builds its domain."""
 
+import functools
 import math
 
 import torch
@@ -69,12 +70,14 @@ def read_edge_index_domain(
     if batch is not None:
         batch = _read_batch(batch, num_nodes)
 
+    nodes = FlatNodes(coord, batch)
     adjacencies = []
-    for edge_ids, split_ids in split_by_axis(index, coord):
+    for axis, (edge_ids, split_ids) in enumerate(split_by_axis(index, coord)):
         part = select_columns(index, edge_ids)
         pattern = EdgePattern(part, num_nodes, split_ids=split_ids)
-        adjacencies.append(whole.select(pattern, edge_ids))
-    return FlatDomain(adjacencies, FlatNodes(coord, batch), NodeOrder((num_nodes,)))
+        label_fibers = functools.partial(nodes.label_fibers, axis)
+        adjacencies.append(whole.select(pattern, edge_ids, label_fibers))
+    return FlatDomain(adjacencies, nodes, NodeOrder((num_nodes,)))
 
 
 def _check_values(index: Tensor, weight: Tensor | None, num_nodes: int) -> bool:

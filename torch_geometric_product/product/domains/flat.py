@@ -1,6 +1,5 @@
 """The domain of a graph whose nodes lie along one dimension, each with coordinates."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -78,8 +77,6 @@ class FlatDomain(Domain):
         self.shares_loops = shares_loops
         self.names = names
         self.pattern_cache = pattern_cache or Cache(is_persistent=False)
-        for axis, adjacency in enumerate(adjacencies):
-            adjacency.label_fibers = functools.partial(nodes.label_fibers, axis)
 
     def get_adjacency(self, axis: int) -> Adjacency:
         return self.adjacencies[axis]
