@@ -259,3 +259,11 @@ def test_an_edge_mask_scales_the_self_loops_of_an_adjacency():
     expected = conv(x, index, weight * mask.sigmoid(), coord)
     set_masks(conv, mask, index)
     assert_close(conv(x, index, weight, coord), expected)
+
+
+def test_output_of_a_layer_is_the_input_of_a_reversible_block():
+    graph = ProductGraph.grid(5, 6)
+    first = AnisotropicConv(2, 4)
+    block = pyg.GroupAddRev(AnisotropicConv(2, 2), num_groups=2)
+    block(first(torch.randn(30, 2), graph), graph).sum().backward()
+    assert first.weight.grad.any()

@@ -11,17 +11,21 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import mmap
 import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from torch import Tensor
 
 from torch_geometric_product._compat import find_openmp_parallel
 
 _MIN_TASK_WORK = 2**19  # vector operations; below it, thread overhead dominates
+_MIN_HUGE_PAGE_BYTES = 2**22  # as in NumPy
 _OpenMPCallback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _openmp_parallel = find_openmp_parallel()
 
@@ -69,6 +73,20 @@ def run_tasks(task: Callable[[int], object], count: int) -> None:
 def count_tasks(work: float) -> int:
     """Return enough tasks for ``work`` vector operations to balance the threads."""
     return max(1, min(int(work / _MIN_TASK_WORK), 8 * torch.get_num_threads()))
+
+
+def allocate_tensor(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Like ``Tensor.new_empty``, but a large tensor requests huge pages, as NumPy does.
+
+    A tensor over a NumPy array is not resizable, which PyG's reversible blocks need.
+    """
+    tensor = like.new_empty(shape)
+    if sys.platform == "linux" and tensor.nbytes >= _MIN_HUGE_PAGE_BYTES:
+        offset = -tensor.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() + offset)
+        length = ctypes.c_size_t(tensor.nbytes - offset)
+        ctypes.pythonapi.madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def allocate(size: int, dtype: DTypeLike) -> np.ndarray:

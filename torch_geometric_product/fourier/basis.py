@@ -195,7 +195,7 @@ class FourierBasis(Serializable, SpectralBasis[FourierAxis]):
             missing_keys += [key for key in keys if key not in state]
             tensors = [state.pop(key) for key in keys if key in state]  # of a copy
             if len(tensors) == len(keys):
-                axes[i] = _read_stored_axis(*tensors, like=axis)
+                axes[i] = _read_stored_axis(tensors[0], tensors[1], axis)
         self.axes = tuple(axes)
         super()._load_from_state_dict(
             state, prefix, metadata, strict, missing_keys, *arguments

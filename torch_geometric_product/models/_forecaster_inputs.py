@@ -34,7 +34,8 @@ def read_node_factor(
     """Return the factor of ``graph``, for an x of ``shape``: batch, steps and nodes."""
     batch_size, steps, num_nodes = shape
     if isinstance(graph, Factor) and graph.batch_size is not None:
-        graph = graph._get_adjacency().get_matrix().mT
+        adjacency: Any = graph._get_adjacency()
+        graph = adjacency.get_matrix().mT
         if graph.dim() == 3:  # a Factor's first dimension is always the batch
             graph = graph[:, None]
     if getattr(graph, "ndim", 0) > 2:

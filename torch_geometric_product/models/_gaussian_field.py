@@ -38,9 +38,9 @@ class GaussianField(Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.mean = Buffer(torch.empty(0))
-        self.log_power = Buffer(torch.empty(0))
-        self.diagonal = Buffer(torch.empty(0))  # of the precision, for each sensor
+        self.mean: Tensor = Buffer(torch.empty(0))
+        self.log_power: Tensor = Buffer(torch.empty(0))
+        self.diagonal: Tensor = Buffer(torch.empty(0))  # the precision of each sensor
 
     def fit(self, x: Tensor) -> None:
         """Estimate the mean and the precision from a signal without gaps."""
@@ -157,8 +157,8 @@ class LearnedField(GaussianField):
     def __init__(self) -> None:
         super().__init__()
         # Each band's Cholesky factor, as real numbers: Module.to drops complex parts.
-        self.root = Buffer(torch.empty(0))
-        self.inverse_root = Buffer(torch.empty(0))
+        self.root: Tensor = Buffer(torch.empty(0))
+        self.inverse_root: Tensor = Buffer(torch.empty(0))
 
     def _fit_bands(self, spectrum: Tensor, weights: Tensor) -> None:
         covariances = []
@@ -201,7 +201,7 @@ class GraphField(GaussianField):
     def __init__(self, basis: FourierBasis) -> None:
         super().__init__()
         self.basis = basis
-        self.variance = Buffer(torch.empty(0))  # [bands, nodes, channels]
+        self.variance: Tensor = Buffer(torch.empty(0))  # [bands, nodes, channels]
 
     def _fit_bands(self, spectrum: Tensor, weights: Tensor) -> None:
         coefficients = self.basis.analyze(self._split_parts(spectrum))
@@ -245,7 +245,7 @@ def _estimate_covariance(samples: Tensor) -> Tensor:
     (Lam, 2016). That removes correlations that are only noise.
     """
     halves = torch.stack([half.mH @ half for half in (samples[::2], samples[1::2])])
-    halves = halves.cpu().cdouble()
+    halves = halves.cpu().to(torch.complex128)
     variance = halves.sum(0).diagonal().real
     scale = (variance + _MIN_VARIANCE).sqrt()
     halves /= scale * scale[:, None]

@@ -19,12 +19,12 @@ class SensorScaler(Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.exponent = Buffer(torch.empty(0))  # one for each channel
-        self.origin = Buffer(torch.empty(0))
-        self.unit = Buffer(torch.empty(0))
-        self.mean = Buffer(torch.empty(0))
-        self.scale = Buffer(torch.empty(0))
-        self.is_constant = Buffer(torch.empty(0, dtype=torch.bool))
+        self.exponent: Tensor = Buffer(torch.empty(0))  # one for each channel
+        self.origin: Tensor = Buffer(torch.empty(0))
+        self.unit: Tensor = Buffer(torch.empty(0))
+        self.mean: Tensor = Buffer(torch.empty(0))
+        self.scale: Tensor = Buffer(torch.empty(0))
+        self.is_constant: Tensor = Buffer(torch.empty(0, dtype=torch.bool))
 
     def fit(self, series: Tensor, basis: FourierBasis | None) -> None:
         """Fit ``[steps, nodes, channels]``. ``basis`` is for sensors with only NaN."""

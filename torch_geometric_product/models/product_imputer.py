@@ -61,7 +61,7 @@ class ProductImputer(Serializable, Module):
         super().__init__()
         self.scaler = SensorScaler()
         self.field: GaussianField = LearnedField()
-        self.std_scale = Buffer(torch.empty(0))  # empty until a fit has finished
+        self.std_scale: Tensor = Buffer(torch.empty(0))  # empty until a fit ends
         if graph is not None:
             is_near_product = isinstance(graph, NearProductGraph)
             if is_near_product or not isinstance(graph, ProductGraph):

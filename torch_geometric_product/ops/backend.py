@@ -164,6 +164,7 @@ def _load_torch() -> Backend:
 
 @functools.cache
 def _load_numba() -> Backend:
+    from torch_geometric_product._jit.parallel import allocate_tensor
     from torch_geometric_product.ops.block_matmul import _numba as block_kernels
     from torch_geometric_product.ops.knot_gain import _numba as gain_kernels
     from torch_geometric_product.ops.polynomial_filter import _numba as filter_kernels
@@ -171,7 +172,7 @@ def _load_numba() -> Backend:
 
     return Backend(
         name="numba",
-        new_empty=spmm_kernels.new_empty,
+        new_empty=allocate_tensor,
         build_csr=spmm_kernels.build_csr,
         spmm=spmm_kernels.spmm,
         sddmm=spmm_kernels.sddmm,

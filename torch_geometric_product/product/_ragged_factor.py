@@ -111,10 +111,9 @@ class RaggedAxis:
     def _expand_adjacency(self) -> SparseAdjacency:
         factor = self.factor
         pattern, edge_ids = self._cache.get_or_compute("pattern", self._expand_pattern)
-        adjacency = factor.get_adjacency().select(pattern, edge_ids)
+        adjacency = factor.get_adjacency().select(pattern, edge_ids, self._label_fibers)
         adjacency.sample_index = factor.sample_index.index_select(0, self.layout.node)
         adjacency.lambda_max = factor.lambda_max
-        adjacency.label_fibers = self._label_fibers
         return adjacency
 
     def _expand_pattern(self) -> tuple[EdgePattern, Tensor]:

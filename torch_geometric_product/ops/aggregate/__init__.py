@@ -185,7 +185,7 @@ def _aggregate(
         negative_slope,
         dropout,
     )
-    arguments = Aggregation(*fields), Operands(*tensors[:5]), CSRPattern(*tensors[5:])
+    arguments = Aggregation(*fields), Operands(*tensors[:5]), CSRPattern(*tensors[5:])  # type: ignore[arg-type]
     return _numba.run_aggregation(*arguments, y_grad, needs_edge_grad)
 
 

@@ -120,8 +120,11 @@ def _describe_problem(
     keep = np.empty(0, bool)
     if operands.keep is not None:
         keep = to_array(operands.keep).ravel()
+    ptr, col, edge_id = map(to_array, pattern)
     return Problem(
-        *map(to_array, pattern),
+        ptr,
+        col,
+        edge_id,
         keep=keep,
         keep_scale=real(aggregation.get_keep_scale()),
         inner_size=operands.x.size(2),

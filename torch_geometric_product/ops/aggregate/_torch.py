@@ -20,9 +20,9 @@ def evaluate(aggregation: Aggregation, operands: Operands) -> Tensor:
         message = _compute_attention_messages(aggregation, operands, edge)
     else:
         message = _gather_heads(x, source, heads)
-        if aggregation.message == "relu":
+        if edge is not None and aggregation.message == "relu":
             message = (message + edge).relu()
-        elif aggregation.message == "multiply":
+        elif edge is not None and aggregation.message == "multiply":
             message = message * edge
     y = scatter(message, target, dim_size=x.size(1), reduce=aggregation.reduce)
     return y.flatten(3).movedim(0, 1).contiguous()

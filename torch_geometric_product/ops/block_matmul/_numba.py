@@ -12,7 +12,12 @@ from torch import Tensor
 from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import helper, kernel
-from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
+from torch_geometric_product._jit.parallel import (
+    allocate,
+    allocate_tensor,
+    count_tasks,
+    run_tasks,
+)
 
 type Range = tuple[int, int]
 type _BlockArrays = tuple[ndarray, ndarray, ndarray, ndarray]  # of Blocks.flatten
@@ -37,7 +42,8 @@ def block_matmul(operands: tuple[Tensor, ...], x: Tensor, transpose: bool) -> Te
     weight, weight_ptr, node, node_ptr, bounds = map(to_array, operands[:5])
     _, size, width = x.shape
     source = to_array(x).reshape(-1)
-    out = allocate(source.size, source.dtype)
+    y = allocate_tensor(x, x.shape)
+    out = to_array(y).reshape(-1)
     tasks = _list_tasks(x.shape, bounds, len(weight))
 
     # A buffer keeps wide rows in the cache, and pads narrow ones, which avoids masks.
@@ -62,7 +68,7 @@ def block_matmul(operands: tuple[Tensor, ...], x: Tensor, transpose: bool) -> Te
         )
 
     run_tasks(run_task, len(tasks))
-    return torch.from_numpy(out.reshape(x.shape))
+    return y
 
 
 def _list_tasks(shape: torch.Size, bounds: ndarray, entry_count: int) -> list[_Task]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import kernel
-from torch_geometric_product._jit.parallel import allocate, run_tasks
+from torch_geometric_product._jit.parallel import allocate_tensor, run_tasks
 
 _TASK_ROWS = 8192  # each task has its own sums, which also limits their rounding errors
 
@@ -28,7 +28,8 @@ def scale_rows(
     factor = source[:0]
     if other is not None:
         factor = to_array(other.contiguous()).reshape(-1)
-    out = allocate(source.size, source.dtype)
+    y = allocate_tensor(x, x.shape)
+    out = to_array(y).reshape(-1)
     row_count = batch_size * size
     sums = np.zeros((math.ceil(row_count / _TASK_ROWS), *table.shape), table.dtype)
 
@@ -41,7 +42,7 @@ def scale_rows(
         )
 
     run_tasks(run_task, len(sums))
-    return torch.from_numpy(out.reshape(x.shape)), torch.from_numpy(sums.sum(0))
+    return y, torch.from_numpy(sums).sum(0)
 
 
 @kernel

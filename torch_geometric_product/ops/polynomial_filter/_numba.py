@@ -13,7 +13,12 @@ from numpy import ndarray
 from torch import Tensor
 
 from torch_geometric_product._compat import to_array
-from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
+from torch_geometric_product._jit.parallel import (
+    allocate,
+    allocate_tensor,
+    count_tasks,
+    run_tasks,
+)
 from torch_geometric_product.ops.matrix import CSRMatrix, CSRPattern, Matrix
 from torch_geometric_product.ops.polynomial_filter import _kernels
 from torch_geometric_product.ops.polynomial_filter.schedule import (
@@ -105,13 +110,14 @@ class TiledFilter(NamedTuple):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         theta = to_array(weight)
         shape = tuple(x.shape[:-1])
-        out = allocate(math.prod(shape) * theta.shape[2], theta.dtype)
+        y = allocate_tensor(x, (*shape, theta.shape[2]))
+        out = to_array(y).ravel()
         addend = out[:0] if bias is None else to_flat_array(bias)
         signals = _kernels.Signals(
             to_flat_array(x), out[:0, None], addend, out, out[:0]
         )
         self._run_pass(shape, signals, theta, totals=None)
-        return torch.from_numpy(out.reshape(*shape, theta.shape[2])), ()
+        return y, ()
 
     def backward(
         self,
@@ -131,24 +137,21 @@ class TiledFilter(NamedTuple):
             values = values[::-1]
         theta = to_array(weight).transpose(0, 2, 1)
         shape = tuple(x.shape)
-        out = allocate(x.numel() * needs_input_grad, theta.dtype)
+        x_grad = allocate_tensor(x, shape if needs_input_grad else (0,))
+        out = to_array(x_grad).ravel()
         cotangent = to_flat_array(x) if needs_weight_grad else out[:0]
         signals = _kernels.Signals(
             to_flat_array(grad), out[:0, None], out[:0], out, cotangent
         )
         transposed = TiledFilter(polynomial, patterns, values, graph_starts)
-        totals = (
-            np.zeros(weight.shape, theta.dtype),
-            np.zeros(theta.shape[1], theta.dtype),
-        )
-        transposed._run_pass(
-            shape[:-1], signals, theta, totals=totals if needs_weight_grad else None
-        )
-        return Gradients(
-            torch.from_numpy(out.reshape(shape)) if needs_input_grad else None,
-            torch.from_numpy(totals[0]),
-            torch.from_numpy(totals[1]),
-        )
+        if not needs_weight_grad:
+            transposed._run_pass(shape[:-1], signals, theta, totals=None)
+            return Gradients(x_grad if needs_input_grad else None, None, None)
+        weight_grad = weight.new_zeros(weight.shape)
+        bias_grad = weight.new_zeros(theta.shape[1])
+        totals = to_array(weight_grad), to_array(bias_grad)
+        transposed._run_pass(shape[:-1], signals, theta, totals=totals)
+        return Gradients(x_grad if needs_input_grad else None, weight_grad, bias_grad)
 
     def _run_pass(
         self,
@@ -467,7 +470,7 @@ def gram(left: BasisTerms, right: BasisTerms) -> Tensor:
     ranges = _split_rows(u.first.size // shape[2], math.prod(shape))
     sums = np.zeros((len(ranges), *shape), u.first.dtype)
     run_tasks(lambda i: _kernels.add_gram(u, v, sums[i], ranges[i]), len(ranges))
-    return torch.from_numpy(sums.sum(0)).transpose(1, 2)
+    return torch.from_numpy(sums).sum(0).transpose(1, 2)
 
 
 def _split_rows(row_count: int, weight_numel: int) -> list[tuple[int, int]]:

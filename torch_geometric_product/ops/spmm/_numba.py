@@ -12,7 +12,7 @@ from torch_geometric_product._array_graph.csr import CSR
 from torch_geometric_product._compat import to_array
 from torch_geometric_product._jit import simd
 from torch_geometric_product._jit.compile import helper, kernel
-from torch_geometric_product._jit.parallel import allocate, count_tasks, run_tasks
+from torch_geometric_product._jit.parallel import count_tasks, run_tasks
 from torch_geometric_product.ops.matrix import CSRMatrix, CSRPattern
 
 type Range = tuple[int, int]
@@ -39,11 +39,6 @@ def to_csr_arrays(pattern: CSRPattern, value: ndarray) -> CSR:
 def to_flat_array(tensor: Tensor) -> ndarray:
     """Return a flat view of a contiguous tensor, and a copy of any other."""
     return to_array(tensor.contiguous()).ravel()
-
-
-def new_empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    dtype = np.float64 if like.dtype == torch.float64 else np.float32
-    return torch.from_numpy(allocate(math.prod(shape), dtype).reshape(shape))
 
 
 def build_csr(row: Tensor, col: Tensor, size: int) -> CSRPattern:
@@ -181,9 +176,9 @@ def sddmm(pattern: CSRPattern, left: Tensor, right: Tensor) -> Tensor:
         _sddmm_block(products, *signals, width, rows)
 
     run_tasks(run_block, count)
-    out = np.empty_like(products.value)
-    out[value_index] = products.value
-    return torch.from_numpy(out)
+    out = left.new_empty(len(col))
+    to_array(out)[value_index] = products.value
+    return out
 
 
 @kernel
