@@ -20,7 +20,9 @@ def create_alias(tensor, device):
         return tensor
     if tensor.layout != torch.strided:
         return _create_sparse_alias(tensor, device)
-    return share_storage(_create_empty(tensor.dtype, device), tensor)
+    alias = share_storage(_create_empty(tensor.dtype, device), tensor)
+    torch._C._set_conj(alias, tensor.is_conj())  # matrix products take lazy conjugates
+    return alias
 
 
 def share_storage(target, source):

@@ -13,6 +13,7 @@ from torch.utils.serialization import config as serialization_config
 
 from tests.mmf import oracle
 from tests.mmf.matrices import build_karate
+from tests.networks import move_to_device
 from torch_geometric_product import fit_mmf
 from torch_geometric_product.mmf import MMF, MMFPolicy
 
@@ -26,13 +27,13 @@ def mmf():
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 5), (0,)])
 def test_products_equal_the_dense_ones(mmf, shape, device):
-    x = torch.randn(14, *shape, dtype=torch.float64, device=device)
-    u = oracle.multiply_rotations(mmf.rotation_index, mmf.rotations, 14).to(device)
+    x = move_to_device(torch.randn(14, *shape, dtype=torch.float64), device)
+    u = oracle.multiply_rotations(mmf.rotation_index, mmf.rotations, 14)
+    u = move_to_device(u, device)
+    approximation = move_to_device(oracle.compute_approximation(mmf), device)
     assert_close(mmf.analyze(x), torch.tensordot(u, x, 1))
     assert_close(mmf.synthesize(x), torch.tensordot(u.T, x, 1))
-    assert_close(
-        mmf @ x, torch.tensordot(oracle.compute_approximation(mmf).to(device), x, 1)
-    )
+    assert_close(mmf @ x, torch.tensordot(approximation, x, 1))
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 5), (0,)])

@@ -167,6 +167,8 @@ class MMF(Serializable):
         if columns.size(1) == 1 and not isinstance(value, Tensor):  # needs no gradient
             columns = columns[:, 0]
         y = method(operator, columns.to(torch.promote_types(x.dtype, self.core.dtype)))
+        if x.is_mps:  # which has no float64
+            y = y.float()
         return y.reshape(x.shape).to(x.device)
 
     def _get_operator(self) -> MMFOperator:

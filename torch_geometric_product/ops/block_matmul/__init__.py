@@ -38,7 +38,8 @@ def block_matmul(blocks: Blocks, x: Tensor, dim: int, transpose: bool) -> Tensor
 def convert_blocks(blocks: Blocks, like: Tensor) -> Blocks:
     """Return blocks of like's dtype, with which a call on its device need not wait."""
     if blocks.weight.dtype != like.dtype:
-        blocks = dataclasses.replace(blocks, weight=blocks.weight.to(like.dtype))
+        weight = blocks.weight.to(like.dtype)
+        blocks = dataclasses.replace(blocks, weight=weight, target=None)
     name = get_backend(like).name
     target = None
     if not (like.is_cpu or like.is_meta) and blocks.weight.size(0):
