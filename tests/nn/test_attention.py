@@ -272,6 +272,12 @@ def test_missing_edge_features_raise(name):
         ProductConv([CONVS[name]()])(torch.randn(4, 5, C), ProductGraph.grid(5))
 
 
+def test_wrong_edge_dim_raises():
+    graph = ProductGraph(sample_factor(5, attr=3))
+    with pytest.raises(ValueError, match=r"edge_dim=2, but .* has 3 channels"):
+        ProductConv([pyg.GATConv(C, C, edge_dim=2)])(torch.randn(4, 5, C), graph)
+
+
 def test_gine_rejects_features_that_would_broadcast(backend):
     graph = ProductGraph(sample_factor(5, attr=1))
     with pytest.raises(ValueError, match="dimensionalities do not match"):

@@ -334,6 +334,20 @@ def test_unnormalized_chebconv_scales_each_graph_of_a_batch_alone():
     assert_close(layer(x.flatten(0, 1), *edges, batch=batch.batch), expected)
 
 
+def test_unnormalized_chebconv_subclass_scales_each_fiber_of_a_subgraph_alone():
+    conv = ChebSubclass(C, C, 3, None)
+    path = Factor.path(5).edge_index
+    graph = ProductGraph(Factor(path, torch.tensor([1.0, 9.0]).repeat_interleave(4)))
+    subgraph = graph.subgraph(torch.tensor([True, True, False, True, True]))
+    data = subgraph.to_data()
+    x = torch.randn(4, C)
+    expected = []
+    for nodes in torch.arange(4).split(2):
+        fiber = data.subgraph(nodes)
+        expected.append(conv(x[nodes], fiber.edge_index, fiber.edge_weight))
+    assert_close(ProductConv([conv])(x, subgraph), torch.cat(expected))
+
+
 @pytest.mark.parametrize("scale", [7e4, 1e-8])
 def test_weights_keep_their_precision_under_autocast(scale):
     conv, weight = pyg.TAGConv(C, C), scale * (1 + torch.rand(9))

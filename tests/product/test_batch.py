@@ -268,6 +268,16 @@ def test_autocast_and_a_nan_in_one_sample(name, backend):
     assert_close(actual.float(), layer(x, graph)[12:], atol=0.05, rtol=0.05)
 
 
+def test_a_copy_ignores_later_assignments_to_the_factors():
+    samples = Samples(SHAPES)
+    factors = samples.build_factors()
+    graph = ProductBatch(*factors)
+    factors[0].edge_weight = factors[0].edge_weight.square()
+    layer = AnisotropicConv(C, C).double()
+    x = samples.sample_signal()
+    assert_close(layer(x, copy.deepcopy(graph)), layer(x, graph))
+
+
 def test_parameters_are_read_in_each_call_and_constants_are_copied():
     samples = Samples(SHAPES)
     factors = samples.build_factors()

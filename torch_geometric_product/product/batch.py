@@ -1,5 +1,6 @@
 """A mini-batch of different Cartesian products, held as batches of their factors."""
 
+import copy
 import functools
 
 import torch
@@ -64,7 +65,9 @@ class ProductBatch(Serializable, SharedGraph):
     @torch.compiler.disable
     def __init__(self, *factors: Batch, weight: WeightKey = None) -> None:
         validate_integer(len(factors), "the number of factors", 1)
-        self._arguments = factors, weight
+        # A later Batch.to or assignment must not change what a copy of self derives.
+        copies = {id(factor): copy.copy(factor) for factor in factors}
+        self._arguments = tuple(copies[id(factor)] for factor in factors), weight
         self._derive_attributes()
 
     @torch.inference_mode(False)

@@ -98,6 +98,7 @@ class AttentionExecutor(GenericExecutor):
     ) -> Tensor:
         conv = self.conv
         edges = _select_features(conv, adjacency.get_edges(), x)
+        _validate_edge_channels(conv, edges.edge_attr, axis)
         if self._can_fuse(x, edges.edge_attr):
             aggregation = _describe_aggregation(conv, x, edges.edge_attr)
             if is_efficient(aggregation, x, dim):
@@ -133,6 +134,18 @@ def _select_features(conv: Any, edges: Edges, x: Tensor) -> Edges:
         if attr is not None and attr.is_floating_point():
             attr = attr.to(x.dtype)
     return edges._replace(edge_attr=attr)
+
+
+def _validate_edge_channels(conv: Any, edge_attr: Tensor | None, axis: int) -> None:
+    edge_dim = getattr(conv, "edge_dim", None) or -1  # which is -1 in a lazy layer
+    if edge_attr is None or edge_attr.dim() != 2 or edge_dim < 0:
+        return
+    if edge_attr.size(1) != edge_dim:
+        raise ValueError(
+            f"{type(conv).__name__} has edge_dim={edge_dim}, but the edge_attr of "
+            f"factor {axis} has {edge_attr.size(1)} channels; pass "
+            f"edge_dim={edge_attr.size(1)}"
+        )
 
 
 def _has_plain_linears(conv: Any, x: Tensor, edge_attr: Tensor | None) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch_geometric.nn import ChebConv
 
 from torch_geometric_product import ops
 from torch_geometric_product._compat import (
@@ -95,6 +96,15 @@ class _FiberCall(NamedTuple):
     adjacency: Adjacency
     axis: int
 
+    @property
+    def mixes_fibers(self) -> bool:
+        """Whether one call on several fibers would share a statistic among them."""
+        conv = self.conv
+        if isinstance(conv, ChebConv) and conv.normalization is None:
+            # Its default lambda_max depends on the degrees, which differ among fibers.
+            return self.adjacency.label_fibers is not None
+        return self.signature.mixes_graphs
+
     def run(self, x: Tensor) -> Tensor:
         """Return a row for each node of ``x [..., n, C]``."""
         edges = self.adjacency.get_edges()
@@ -113,7 +123,7 @@ class _FiberCall(NamedTuple):
             edges = copy_edges(edges, copy_count, 1)
         if mask is not None:
             mask = mask.repeat(copy_count)
-        if "batch" in self.signature.accepted or self.signature.mixes_graphs:
+        if "batch" in self.signature.accepted or self.mixes_fibers:
             return self._run_with_fibers(_Graph(rows, edges, mask))
         return self._call_conv(_Graph(rows, edges, mask))
 
@@ -133,7 +143,7 @@ class _FiberCall(NamedTuple):
             position = order.argsort()
             rows = rows[order]
             edges = edges._replace(edge_index=position[edges.edge_index])
-        if self.signature.mixes_graphs and rows.size(0):
+        if self.mixes_fibers and rows.size(0):
             y = self._run_each_fiber(_Graph(rows, edges, mask, fiber))
         else:
             y = self._call_conv(_Graph(rows, edges, mask, fiber))
