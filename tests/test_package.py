@@ -41,15 +41,27 @@ def distributions(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{source.as_uri()}"}
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def install_package(distribution, site):
+    """Install into ``site``, and return the contents of the package's files."""
+    options = "--no-index", "--no-deps", "--no-build-isolation", "--no-compile"
+    run_python(ROOT, "-m", "pip", "install", *options, "--target", site, distribution)
+    paths = (site / "torch_geometric_product").rglob("*.*")
+    return {path.relative_to(site): path.read_bytes() for path in paths}
+
+
 def test_an_installation_imports_lightly_and_runs_the_readme_example(
-    kind, distributions, tmp_path
+    distributions, tmp_path
 ):
     site = tmp_path / "site"
-    options = "--no-index", "--no-deps", "--no-build-isolation", "--target", site
-    run_python(tmp_path, "-m", "pip", "install", *options, distributions[kind])
+    install_package(distributions["wheel"], site)
     assert (site / "torch_geometric_product" / "py.typed").exists()
     example = PRELUDE + PAGES["README.md"][0]
     run_python(
         tmp_path, "-c", example, site, env=os.environ | {"PYTHONPATH": str(site)}
     )
+
+
+@pytest.mark.parametrize("kind", ["sdist", "git"])
+def test_a_source_installation_equals_the_wheel(kind, distributions, tmp_path):
+    expected = install_package(distributions["wheel"], tmp_path / "wheel")
+    assert install_package(distributions[kind], tmp_path / kind) == expected
