@@ -18,7 +18,7 @@ from tests.wavelets.graphs import (
 from torch_geometric_product import WaveletBasis, _spectral_basis, fit_mmf, use_backend
 from torch_geometric_product.wavelets import paper
 from torch_geometric_product.wavelets.laplacian import build_laplacian, symmetrize_edges
-from torch_geometric_product.wavelets.storage import read_edges
+from torch_geometric_product.wavelets.storage import read_data_edges
 
 
 def draw_signal(*shape):
@@ -71,7 +71,7 @@ def test_basis_is_orthogonal_with_exact_frequencies(size, seed, k, drop, matrix)
 def test_mothers_are_the_eliminated_rows_of_fit_mmf():
     data = to_data(nx.complete_graph(40), weighted=True)
     # The identical matrix: its diagonal is all ties, which rounding would break.
-    graph = symmetrize_edges(read_edges(data, None))
+    graph = symmetrize_edges(read_data_edges(data, None))
     matrix = build_laplacian(graph, "sym").to_matrix()
     assert_close(torch.from_numpy(matrix), compute_laplacian(data))
     options = {"k": 3, "core_size": 6, "select": "random"}

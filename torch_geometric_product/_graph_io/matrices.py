@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 type Matrix = (
     Tensor | np.ndarray | SparseTensor | scipy.sparse.sparray | scipy.sparse.spmatrix
 )
-type Entries = tuple[Tensor, Any]
+type MatrixEntries = tuple[Tensor, Any]
 """Indices ``[2, E]`` in row-major order, and values ``[E, ...]`` or ``None``."""
 
 _BLOCK_LAYOUTS = torch.sparse_bsr, torch.sparse_bsc
@@ -34,7 +34,7 @@ def get_tensor(value: object) -> Tensor | None:
 
 class MatrixFormat(NamedTuple):
     matches: Callable[[Any], bool]
-    read_entries: Callable[[Any, str], Entries]  # from the matrix and its name
+    read_entries: Callable[[Any, str], MatrixEntries]  # from the matrix and its name
     # The order that edge attributes follow, if the format has one.
     get_stored_index: Callable[[Any], Tensor] | None = None
     get_shape: Callable[[Any], Sequence[int]] = np.shape
@@ -53,7 +53,7 @@ def read_matrix(matrix: Matrix, name: str = "matrix") -> Edges:
 def read_entries(
     matrix: Matrix, name: str, allow_features: bool = False
 ) -> tuple[Tensor, Tensor | None, int]:
-    """Return the :data:`Entries` of a square matrix, and its number of rows."""
+    """Return the :data:`MatrixEntries` of a square matrix, and its number of rows."""
     matrix_format = get_matrix_format(matrix, name)
     shape = list(matrix_format.get_shape(matrix))
     if len(shape) < 2 or shape[0] != shape[1] or (shape[2:] and not allow_features):
@@ -86,7 +86,7 @@ def is_sparse(value: object) -> bool:
     return isinstance(value, SparseTensor)
 
 
-def _read_dense(matrix: Tensor | np.ndarray, name: str) -> Entries:
+def _read_dense(matrix: Tensor | np.ndarray, name: str) -> MatrixEntries:
     tensor = to_tensor(matrix, name)
     mask = tensor.ne(0)
     if mask.dim() > 2:
@@ -94,19 +94,19 @@ def _read_dense(matrix: Tensor | np.ndarray, name: str) -> Entries:
     return mask.nonzero().t(), tensor[mask]
 
 
-def _read_torch_sparse(matrix: Tensor, name: str = "") -> Entries:
+def _read_torch_sparse(matrix: Tensor, name: str = "") -> MatrixEntries:
     entries = matrix.to_sparse_coo().coalesce()
     if matrix.layout in _BLOCK_LAYOUTS:
         return _drop_padding(entries.indices(), entries.values())
     return entries.indices(), entries.values()
 
 
-def _read_sparse_tensor(matrix: SparseTensor, name: str = "") -> Entries:
+def _read_sparse_tensor(matrix: SparseTensor, name: str = "") -> MatrixEntries:
     *index, values = matrix.coo()
     return torch.stack(index), values
 
 
-def _read_scipy(matrix: Any, name: str) -> Entries:
+def _read_scipy(matrix: Any, name: str) -> MatrixEntries:
     rows = matrix.tocsr(copy=True)
     rows.sum_duplicates()
     index = torch.from_numpy(np.stack(rows.tocoo(copy=False).coords))
@@ -116,7 +116,7 @@ def _read_scipy(matrix: Any, name: str) -> Entries:
     return index, values
 
 
-def _drop_padding(index: Tensor, values: Tensor) -> Entries:
+def _drop_padding(index: Tensor, values: Tensor) -> MatrixEntries:
     """Remove the zeros of a block format, which only fill its blocks."""
     return index[:, values != 0], values[values != 0]
 

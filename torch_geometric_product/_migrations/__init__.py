@@ -1,5 +1,6 @@
 """Converts what earlier releases stored to the current format.
 
-No other module knows an earlier format. ``docs/formats.md`` lists the formats, and
-``tests/fixtures`` has files of each.
+``wavelets.checkpoint`` also reads an earlier format: a header without the checksum of
+the graph. ``docs/formats.md`` lists the formats, and ``tests/fixtures`` has files of
+each.
 """

@@ -1,8 +1,8 @@
 """Earlier pickles of ``MMF``, ``MMFWavelets`` and ``AddWaveletPE``."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-type State = dict[str, Any]
+from torch_geometric_product._serialization import State
 
 
 class CoreInverse(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-type State = dict[str, Any]
+from torch_geometric_product._serialization import State
 
 # Pickles of format 1 name ``Blocks`` in this module.
 sys.modules["torch_geometric_product.ops.backends.blocks"] = sys.modules[__name__]
@@ -78,7 +78,7 @@ def _get_default_arguments(dtype: torch.dtype, options: State) -> State:
 
 
 def _migrate_axis(axis: Axis | FactorBasis, graph: Any) -> State:
-    """Return the result of ``wavelets.storage.pack_axis``."""
+    """Return the result of ``wavelets.checkpoint.pack_axis``."""
     if isinstance(axis, Axis):
         blocks, frequency, level, max_level = axis
         axis = FactorBasis(

@@ -34,8 +34,11 @@ class LBFGS:
         self._preconditioner = 1 / hessian_diagonal
         self._scale = 0.25  # H₀ is the preconditioner times this
         self._length = 1.0  # of the step to the trial, relative to a full step
-        self._gradient, self._step = np.zeros((2, len(hessian_diagonal)))
-        self._y, self._z = np.zeros((2, _MEMORY, len(hessian_diagonal)))
+        size = len(hessian_diagonal)
+        self._gradient = np.zeros(size)
+        self._step = np.zeros(size)
+        self._y = np.zeros((_MEMORY, size))
+        self._z = np.zeros((_MEMORY, size))
         self._curvature = np.zeros(_MEMORY)
         self._index = 0  # of the oldest pair
 

@@ -16,7 +16,7 @@ from torch_geometric_product.plot._positions import (
     compute_node_positions,
 )
 from torch_geometric_product.wavelets import WaveletBasis
-from torch_geometric_product.wavelets.storage import read_edges
+from torch_geometric_product.wavelets.storage import read_data_edges
 
 
 def plot_wavelet(
@@ -33,7 +33,7 @@ def plot_wavelet(
     """
     basis = WaveletBasis.from_data(data)
     size = basis.num_nodes
-    pairs = to_array(read_edges(data, False).edge_index.t().cpu())
+    pairs = to_array(read_data_edges(data, False).edge_index.t().cpu())
     index = validate_integer(index, "index", 0, size - 1)
     if max(size, len(pairs)) > MAX_PLOT_EDGES:
         raise ValueError(

@@ -84,7 +84,7 @@ class AddWaveletPE(Serializable, BaseTransform):
                 encoding = torch.column_stack([x, encoding])
             return {self.attr_name or "x": encoding}
 
-        edges = storage.read_edges(data, self.weight)
+        edges = storage.read_data_edges(data, self.weight)
         if self.attr_name is None and data.x is not None:
             _validate_features(data.x, edges.num_nodes)
         return add_graph_attributes(data, edges, compute_attributes)

@@ -85,7 +85,7 @@ class MMFWavelets(Serializable, BaseTransform):
 
     @torch.inference_mode(False)
     def forward(self, data: Data) -> Data:
-        edges = storage.read_edges(data, self.weight)
+        edges = storage.read_data_edges(data, self.weight)
         key = storage.choose_stored_key(data, self.weight)
         del data.wavelet_key
 

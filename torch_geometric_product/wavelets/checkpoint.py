@@ -13,7 +13,7 @@ from torch_geometric_product._compat import to_array
 from torch_geometric_product._migrations.wavelets import fits_own_graph
 from torch_geometric_product.wavelets import storage
 from torch_geometric_product.wavelets.axis import WaveletAxis
-from torch_geometric_product.wavelets.entries import Entries, raise_corrupted
+from torch_geometric_product.wavelets.entries import BlockEntries, raise_corrupted
 from torch_geometric_product.wavelets.laplacian import UndirectedGraph
 from torch_geometric_product.wavelets.stages import Wavelets
 
@@ -25,7 +25,7 @@ _ORTHOGONALITY_TOLERANCE = 1e-5  # float32 meets it, and half precision does not
 def build_state(axis: WaveletAxis) -> dict[str, Tensor]:
     """Return the tensors of ``STATE_NAMES``, on the device of ``axis``."""
     tensors = [
-        *map(torch.from_numpy, Entries.from_blocks(axis.blocks)),
+        *map(torch.from_numpy, BlockEntries.from_blocks(axis.blocks)),
         axis.frequency.clone(),
         axis.level.int(),
         torch.tensor([axis.version, axis.checksum, _compute_graph_checksum(axis)]),

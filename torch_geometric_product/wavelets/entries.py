@@ -10,7 +10,7 @@ from torch_geometric_product import ops
 from torch_geometric_product.wavelets._lazy import kernels
 
 
-class Entries(NamedTuple):
+class BlockEntries(NamedTuple):
     """``W = W₀ W₁ …``, where ``Wₛ[index[0], index[1]] = weight`` for stage s.
 
     A row that a stage does not list is that of the identity. The entries form dense
@@ -24,7 +24,7 @@ class Entries(NamedTuple):
     stage: ndarray
 
     @classmethod
-    def from_blocks(cls, blocks: ops.Blocks) -> Entries:
+    def from_blocks(cls, blocks: ops.Blocks) -> BlockEntries:
         index, weight, stage = blocks.list_entries()
         return cls(index, weight, stage.astype(np.int16))
 
@@ -70,9 +70,9 @@ class Entries(NamedTuple):
         kernels.hash_entries(self.index[1], self.stage, bits, bounds, checksums)
         return checksums
 
-    def append_identity(self) -> Entries:
+    def append_identity(self) -> BlockEntries:
         """Return the same product with one more entry, in a stage of its own."""
-        return Entries(
+        return BlockEntries(
             index=np.pad(self.index, [(0, 0), (0, 1)]),
             weight=np.append(self.weight, self.weight.dtype.type(1)),
             stage=np.append(self.stage, self.stage.max(initial=-1) + 1),

@@ -39,7 +39,11 @@ _MAX_PLANS = 1024
 
 
 class _Plan(NamedTuple):
-    """Wavelets filter the frequencies below ``cutoff``, and a polynomial the others."""
+    """A polynomial of ``degree`` applies ``w g``, and the wavelets ``(1 - w) g``.
+
+    The weight w rises smoothly from 0 to 1 around the frequency ``cutoff``. It is 1
+    everywhere if ``cutoff`` is 0, and 0 everywhere if ``cutoff`` is infinite.
+    """
 
     degree: int
     cutoff: float
@@ -90,17 +94,18 @@ class SpectralFilter:
         if plan.cutoff == math.inf:
             return _apply_wavelets(basis, gain[NODE_COUNT:], z)
         gain = gain.to(self._points.dtype)
-        share = self._compute_share(plan.cutoff).view(-1, *[1] * (gain.dim() - 1))
-        coefficients = compute_coefficients((gain * share)[:NODE_COUNT])
+        weight = self._compute_polynomial_weight(plan.cutoff)
+        weight = weight.view(-1, *[1] * (gain.dim() - 1))
+        coefficients = compute_coefficients((gain * weight)[:NODE_COUNT])
         y = self._operator.apply_series(
             _align_gain(coefficients[: plan.degree + 1], z), z
         )
         if plan.cutoff == 0:
             return y
-        return y + _apply_wavelets(basis, (gain * (1 - share))[NODE_COUNT:], z)
+        return y + _apply_wavelets(basis, (gain * (1 - weight))[NODE_COUNT:], z)
 
-    def _compute_share(self, cutoff: float) -> Tensor:
-        """Return the polynomial's share of the gain at each point."""
+    def _compute_polynomial_weight(self, cutoff: float) -> Tensor:
+        """Return ``(1 - exp(-f / cutoff))²`` at each point f."""
         if cutoff == 0:
             return torch.ones_like(self._points)
         return (-self._points / cutoff).expm1().square()
@@ -156,7 +161,8 @@ class SpectralFilter:
         if all(axis.version == MULTIRESOLUTION_VERSION for axis in basis.axes):
             cutoffs.append(_RESOLUTION * self._operator.bound)  # fathers are exact
         for cutoff in cutoffs:
-            values = (gain * self._compute_share(cutoff).cpu()[:, None])[:NODE_COUNT]
+            weight = self._compute_polynomial_weight(cutoff).cpu()
+            values = (gain * weight[:, None])[:NODE_COUNT]
             coefficients = compute_coefficients(values)
             noise = epsilon / 10 * values.abs().amax(0)
             tail = (coefficients.abs() - noise).clamp(min=0).flip(0).cumsum(0)

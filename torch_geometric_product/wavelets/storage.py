@@ -25,7 +25,7 @@ from torch_geometric_product._graph_io import (
 from torch_geometric_product.wavelets._lazy import kernels
 from torch_geometric_product.wavelets.axis import WaveletAxis
 from torch_geometric_product.wavelets.entries import (
-    Entries,
+    BlockEntries,
     raise_corrupted,
     to_float32_bits,
 )
@@ -36,13 +36,15 @@ from torch_geometric_product.wavelets.stages import (
     Wavelets,
 )
 
-TENSOR_NAMES = [f"wavelet_{name}" for name in (*Entries._fields, "frequency", "level")]
+TENSOR_NAMES = [
+    f"wavelet_{name}" for name in (*BlockEntries._fields, "frequency", "level")
+]
 _GRAPH_NAMES = "edge_index", "edge_weight", "weight"
 _VERSIONS = str(PAPER_VERSION), str(MULTIRESOLUTION_VERSION)
 _HINT = "apply MMFWavelets after every step that changes the nodes, edges or weights"
 
 
-def read_edges(data: Data, weight: WeightKey) -> Edges:
+def read_data_edges(data: Data, weight: WeightKey) -> Edges:
     """Read the graph of ``data``, which needs no adjacency if it has a basis."""
     _validate_data(data)
     keys = set(data.keys())
@@ -68,7 +70,7 @@ def build_attributes(
 ) -> dict[str, Tensor | str]:
     """Return the attributes of one graph's basis, except ``wavelet_key``."""
     blocks, frequency, level, version = wavelets
-    entries = Entries.from_blocks(blocks)
+    entries = BlockEntries.from_blocks(blocks)
     # PyG treats a tensor of length num_nodes or num_edges as a node or edge attribute.
     size = graph.num_nodes
     counts = 0, edges.edge_index.size(1), 2 * len(graph.weight)
@@ -98,7 +100,7 @@ def read_attributes(data: Data) -> WaveletAxis:
     if "wavelet_key" in data and (keys := _flatten_strings(data.wavelet_key)):
         key = keys[0] or False
     data = _copy_to_host(data, [*TENSOR_NAMES, *_GRAPH_NAMES, key])
-    edges = read_edges(data, key)
+    edges = read_data_edges(data, key)
     version, bounds, expected = _parse_headers(data.wavelet_header, edges.num_nodes)
     entries, frequency, level = read_tensors(data.to_dict(), *bounds[:, -1])
     graph = symmetrize_edges(edges)
@@ -118,7 +120,7 @@ def read_attributes(data: Data) -> WaveletAxis:
 
 def build_axis(wavelets: Wavelets, graph: UndirectedGraph) -> WaveletAxis:
     """Return the axis that :func:`read_attributes` would read for these wavelets."""
-    entries = Entries.from_blocks(wavelets.blocks)
+    entries = BlockEntries.from_blocks(wavelets.blocks)
     checksums = entries.compute_checksums(entries.get_bounds(graph.num_nodes))
     return WaveletAxis.from_wavelets(wavelets, combine_checksums(checksums), graph)
 
@@ -212,11 +214,11 @@ def _parse_headers(value: object, num_nodes: int) -> tuple[int, ndarray, ndarray
 
 def read_tensors(
     tensors: Mapping[str, object], num_nodes: int, num_entries: int
-) -> tuple[Entries, ndarray, ndarray]:
+) -> tuple[BlockEntries, ndarray, ndarray]:
     """Return the entries, frequencies and levels, with validated shapes and dtypes."""
     weight = tensors.get("wavelet_weight")
     dtype = ops.get_accumulator_dtype(getattr(weight, "dtype", torch.float32))
-    entries = Entries(
+    entries = BlockEntries(
         read_array(tensors, "wavelet_index", (2, num_entries), torch.int32),
         read_array(tensors, "wavelet_weight", (num_entries,), dtype),
         read_array(tensors, "wavelet_stage", (num_entries,), torch.int16),
