@@ -1,5 +1,6 @@
 """ProductForecaster: what each input can reach, missing values, and training."""
 
+import copy
 import math
 from pathlib import Path
 
@@ -357,3 +358,16 @@ def test_forward_raises_on_invalid_input(name, value, error, message):
 def test_constructor_raises_on_a_graph_of_another_size():
     with pytest.raises(ValueError, match="graph has 4 nodes, but num_nodes is 7"):
         build_model(graph=Factor.cycle(4))
+
+
+def test_current_state_dict_loads_after_a_state_dict_of_format_2(monkeypatch):
+    options = {"num_nodes": 3, "steps": 30, "horizon": 2, "covariate_channels": 1}
+    current = ProductForecaster(**options)
+    model = copy.deepcopy(current)
+    monkeypatch.setattr(product_forecaster, "_BOTTLENECK_PATCHES", 10)
+    unbounded = ProductForecaster(**options)
+    x = torch.randn(2, 30, 3, 1)
+    covariates = torch.randn(2, 32, 3, 1)
+    for source in (unbounded, current):
+        model.load_state_dict(source.state_dict())
+        assert_close(model(x, covariates=covariates), source(x, covariates=covariates))

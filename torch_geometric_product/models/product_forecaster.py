@@ -13,7 +13,7 @@ from torch_geometric_product._compat import is_tracing
 from torch_geometric_product._graph_io import Graph
 from torch_geometric_product._migrations.models import (
     migrate_forecaster,
-    widen_forecaster,
+    resize_forecaster,
 )
 from torch_geometric_product._serialization import Serializable
 from torch_geometric_product._validation import (
@@ -439,7 +439,7 @@ class ProductForecaster(Serializable, Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any
     ) -> None:
-        widen_forecaster(self, state_dict, prefix)
+        resize_forecaster(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __repr__(self) -> str:
