@@ -135,6 +135,39 @@ def test_each_channel_has_its_own_response_and_gradient(rates):
     assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
+def measure_gradient_error(basis, laplacian, term):
+    """Return the relative error of the gradient of ``1 + scale * term`` at 0."""
+    x = draw_signal(len(laplacian), 16)
+    derivative = filter_exactly(laplacian, term, x)
+    scale = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    y = basis.filter(x, lambda f: 1 + scale * term(f))
+    assert_close(y, x)
+    y.backward(derivative)
+    return (scale.grad / derivative.square().sum() - 1).abs()
+
+
+@pytest.mark.parametrize("name", SHORT_RANGE)
+@pytest.mark.parametrize("options", [{}, {"matrix": "laplacian", "steps": 0}], ids=str)
+def test_gradient_of_a_short_range_term_at_zero(name, options):
+    data = fit_grid(**options)
+    laplacian = compute_laplacian(data)
+    assert measure_gradient_error(read_basis(data), laplacian, SHORT_RANGE[name]) < 1e-3
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize(
+    "options", [{"normalization": None}, {"matrix": "laplacian", "steps": 0}], ids=str
+)
+def test_gradient_of_a_long_range_term_at_zero(width, options):
+    factors = [to_data(nx.path_graph(size)) for size in (40, width)]
+    graph = ProductGraph(*factors)
+    basis = WaveletBasis.from_product(graph, dtype=torch.float64, **options)
+    normalization = options.get("normalization", "sym")
+    first, second = (compute_laplacian(f, normalization).contiguous() for f in factors)
+    laplacian = first.kron(torch.eye(width)) + torch.eye(40).kron(second)
+    assert measure_gradient_error(basis, laplacian, lambda f: 1 / (1 + 1e4 * f)) < 0.05
+
+
 def test_filter_works_with_torch_func_and_export():
     basis, x = read_basis(get_fitted_graph()), draw_signal(23)
     laplacian = compute_laplacian(get_fitted_graph())
@@ -173,6 +206,8 @@ def test_basis_that_was_pickled_without_edges_warns():
         (lambda f: f[1:], "must return real gains"),
         (lambda f: f * 1j, "must return real gains"),
         (lambda f: torch.ones(23), r"synthesize\(gain \* analyze\(x\)\)"),
+        (lambda f: (-f).softmax(0), "must be elementwise"),
+        (lambda f: f / f.max(), "must be elementwise"),
         (lambda f: 1 / f, "must be finite.*is not at 0"),
         (lambda f: (1e5 * f).sin(), "varies too fast"),
     ],

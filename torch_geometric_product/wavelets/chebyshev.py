@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_geometric_product import ops
@@ -37,6 +38,11 @@ class ChebyshevOperator:
         """Return the ``NODE_COUNT`` Chebyshev nodes from 0 to ``bound``, in float64."""
         angle = torch.linspace(0, math.pi / 2, NODE_COUNT, dtype=torch.float64)
         return self.bound * angle.sin().square()
+
+    def find_nearest_nodes(self, frequency: Tensor) -> Tensor:
+        """Return the index of the Chebyshev node that is nearest to each frequency."""
+        angle = (frequency / self.bound).clamp(0, 1).sqrt().asin()
+        return (angle * (NODE_COUNT - 1) / (math.pi / 2)).round().long()
 
     def apply_series(self, coefficients: Tensor, z: Tensor) -> Tensor:
         """Take ``z [batch, *shape, C]``, and coefficients that broadcast against it."""
@@ -78,9 +84,20 @@ class ChebyshevOperator:
 
 def compute_coefficients(values: Tensor) -> Tensor:
     """Return the series that interpolates ``values [NODE_COUNT, C]`` at the nodes."""
-    periodic = torch.cat([values, values[1:-1].flip(0)])
-    coefficients = torch.fft.rfft(periodic, dim=0).real / (NODE_COUNT - 1)
+    coefficients = _compute_dct(values) / (NODE_COUNT - 1)
     return torch.cat([coefficients[:1] / 2, coefficients[1:]])
+
+
+def compute_truncation_error(values: Tensor, degree: int) -> Tensor:
+    """Return ``values [NODE_COUNT, C]`` minus their series up to ``degree``."""
+    tail = F.pad(_compute_dct(values)[degree + 1 :], (0, 0, degree + 1, 0))
+    return _compute_dct(tail) / (2 * (NODE_COUNT - 1))
+
+
+def _compute_dct(values: Tensor) -> Tensor:
+    """Return the DCT-I of each column, which is its own inverse up to a factor."""
+    periodic = torch.cat([values, values[1:-1].flip(0)])
+    return torch.fft.rfft(periodic, dim=0).real
 
 
 def _list_shift_entries(laplacian: Laplacian, bound: float) -> tuple[Tensor, Tensor]:

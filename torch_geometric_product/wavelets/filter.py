@@ -21,12 +21,14 @@ from torch_geometric_product.wavelets.chebyshev import (
     NODE_COUNT,
     ChebyshevOperator,
     compute_coefficients,
+    compute_truncation_error,
 )
 from torch_geometric_product.wavelets.stages import MULTIRESOLUTION_VERSION
 
 type Basis = SpectralBasis[WaveletAxis]
 
 _MODERATE_DEGREE = 64
+_PAPER_GRADIENT_DEGREE = 500  # the paper's fit is inexact at low frequencies
 
 # Errors, as fractions of the tolerance:
 _POLYNOMIAL_ERROR = 0.05  # that the degree is chosen for
@@ -36,6 +38,7 @@ _WAVELET_ERROR = 0.85  # leaves a margin for the variance of the measurement
 _RESOLUTION = 2e-6  # the narrowest window at 0 that MAX_DEGREE fits, relative to bound
 _MAX_PROBE_ENTRIES = 2**19
 _MAX_PLANS = 1024
+_PREFIX_COUNT = NODE_COUNT // 3  # the points that test if a response is elementwise
 
 
 class _Plan(NamedTuple):
@@ -73,19 +76,53 @@ class SpectralFilter:
     ) -> Tensor:
         """Return ``g(L) z``, for z of shape ``[batch, *shape, C]``."""
 
-        def sample_response() -> Tensor:
-            gain = evaluate_response(response, [self._points.clone()], z.size(-1))
+        def sample_response(count: int) -> Tensor:
+            points = self._points[:count].clone()
+            gain = evaluate_response(response, [points], z.size(-1))
             if not gain.is_floating_point():
                 gain = gain.to(self._points.dtype)
             return gain
 
-        gain = sample_response()
-        with suspend_tracing():
-            samples = sample_response() if is_exporting() else gain
-            plan = self._get_plan(basis, _unwrap_samples(samples), tolerance)
-        if gain.requires_grad:  # the derivative of g may need a higher degree than g
-            plan = plan._replace(degree=max(plan.degree, _MODERATE_DEGREE))
+        def read_samples(gain: Tensor) -> Tensor:
+            with suspend_tracing():
+                if is_exporting():
+                    gain = sample_response(len(gain))
+                return _unwrap_samples(gain)
+
+        gain = sample_response(len(self._points))
+        plan = self._get_plan(
+            basis=basis,
+            gain=read_samples(gain),
+            sample_prefix=lambda: read_samples(sample_response(_PREFIX_COUNT)),
+            tolerance=tolerance,
+        )
+        if gain.requires_grad and plan != _WAVELETS_ONLY:
+            return self._run_differentiable_plan(z, basis=basis, plan=plan, gain=gain)
         return self._run_plan(z, basis=basis, plan=plan, gain=gain)
+
+    def _run_differentiable_plan(
+        self, z: Tensor, *, basis: Basis, plan: _Plan, gain: Tensor
+    ) -> Tensor:
+        """Run ``plan``, which fits g, such that it also fits the derivatives of g.
+
+        A derivative may have a longer range than g. A second run, whose value is zero,
+        gives the wavelets the low frequencies of the polynomial's truncation error. It
+        leaves the gradient of a derivative that the polynomial fits unchanged.
+        """
+        if not _has_exact_fathers(basis):
+            plan = plan._replace(degree=max(plan.degree, _PAPER_GRADIENT_DEGREE))
+            return self._run_plan(z, basis=basis, plan=plan, gain=gain)
+        degree = max(plan.degree, _MODERATE_DEGREE)
+        y = self._run_plan(z, basis=basis, plan=_Plan(degree, plan.cutoff), gain=gain)
+        weight = self._compute_polynomial_weight(plan.cutoff)[:, None]
+        perturbation = (gain - gain.detach()).to(weight.dtype) * weight
+        error = compute_truncation_error(perturbation[:NODE_COUNT], degree)
+        nearest = self._operator.find_nearest_nodes(self._points[NODE_COUNT:])
+        error = torch.cat([error, error[nearest]])
+        cutoff = self._operator.bound * (3 / degree) ** 2  # which degree resolves
+        return y + self._run_plan(
+            z, basis=basis, plan=_Plan(degree, cutoff), gain=error
+        )
 
     def _run_plan(
         self, z: Tensor, *, basis: Basis, plan: _Plan, gain: Tensor
@@ -110,19 +147,33 @@ class SpectralFilter:
             return torch.ones_like(self._points)
         return (-self._points / cutoff).expm1().square()
 
-    def _get_plan(self, basis: Basis, gain: Tensor, tolerance: float) -> _Plan:
-        if self._operator.bound == 0 or gain.numel() == 0:
+    def _get_plan(
+        self,
+        *,
+        basis: Basis,
+        gain: Tensor,
+        sample_prefix: Callable[[], Tensor],
+        tolerance: float,
+    ) -> _Plan:
+        if gain.numel() == 0:
             return _WAVELETS_ONLY
-        samples = gain[:NODE_COUNT].cpu().contiguous().view(-1).view(torch.uint8)
-        key = hash((to_array(samples).tobytes(), gain.dtype, tolerance))
-        if (plan := self._plans.get(key)) is None:
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
+        with suspend_tracing():
+            samples = gain[:NODE_COUNT].cpu().contiguous().view(-1).view(torch.uint8)
+            key = hash((to_array(samples).tobytes(), gain.dtype, tolerance))
+        if (plan := self._plans.get(key)) is not None:
+            return plan
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        prefix = sample_prefix()  # outside suspend_tracing, as vmap may batch response
+        with suspend_tracing():
+            _validate_elementwise(gain, prefix)
             plan = self._plans[key] = self._choose_plan(basis, gain, tolerance)
         return plan
 
     def _choose_plan(self, basis: Basis, gain: Tensor, tolerance: float) -> _Plan:
         """Prefer a moderate degree, then the wavelets, and then a high degree."""
+        if self._operator.bound == 0:
+            return _WAVELETS_ONLY
         is_finite = gain.isfinite().all(1)
         if not is_finite.all():
             raise ValueError(
@@ -158,8 +209,8 @@ class SpectralFilter:
         # At the graph's own frequencies, it is the norm of filtered white noise.
         scale = rms.minimum(_compute_rms(gain[NODE_COUNT:]))
         cutoffs = [0.0]
-        if all(axis.version == MULTIRESOLUTION_VERSION for axis in basis.axes):
-            cutoffs.append(_RESOLUTION * self._operator.bound)  # fathers are exact
+        if _has_exact_fathers(basis):
+            cutoffs.append(_RESOLUTION * self._operator.bound)
         for cutoff in cutoffs:
             weight = self._compute_polynomial_weight(cutoff).cpu()
             values = (gain * weight[:, None])[:NODE_COUNT]
@@ -176,6 +227,21 @@ class SpectralFilter:
                 f"not reach tolerance={tolerance}; smooth response, or raise tolerance"
             )
         return _Plan(MAX_DEGREE, cutoff)
+
+
+def _has_exact_fathers(basis: Basis) -> bool:
+    """Return whether the father wavelets span the null space of the Laplacian."""
+    return all(axis.version == MULTIRESOLUTION_VERSION for axis in basis.axes)
+
+
+def _validate_elementwise(gain: Tensor, prefix: Tensor) -> None:
+    """Compare ``gain`` with ``prefix``, the response to only the first points."""
+    rtol = max(1e-3, 4 * torch.finfo(gain.dtype).eps)
+    if ((gain[: len(prefix)] - prefix).abs() > rtol * gain.abs().amax()).any():
+        raise ValueError(
+            "response must be elementwise; to scale each wavelet, use "
+            "synthesize(gain * analyze(x))"
+        )
 
 
 def _apply_wavelets(basis: Basis, gain: Tensor, z: Tensor) -> Tensor:
