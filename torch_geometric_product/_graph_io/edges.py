@@ -1,6 +1,6 @@
 """The validated edge list, and the rules for weights that all formats share."""
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -102,7 +102,9 @@ def select_weight_key(
     """Return the one of ``keys`` that ``weight`` names, or ``False`` for none."""
     if weight is None:
         return next((key for key in ("edge_weight", "weight") if key in keys), False)
-    if weight is not False and weight not in keys:
+    if weight is False:
+        return weight
+    if not isinstance(weight, Hashable) or weight not in keys:
         raise ValueError(
             f"weight={weight!r} names no attribute of {name}; pass the name of an "
             "existing attribute, None for the default, or False for no weights"
