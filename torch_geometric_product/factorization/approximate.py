@@ -130,7 +130,8 @@ def _embed_graph(squares: Squares, axis_count: int) -> Fit | None:
     coord = np.full((squares.edges.num_nodes, axis_count), -1)
     for _ in range(_MAX_ROUNDS):
         fit = _fit_if_dense(squares, find_layers(squares, labels, coord))
-        fit = fit and _extend_fit(squares, labels, fit, resolves_ties=False)[0]
+        if fit is not None:
+            fit, _ = _extend_fit(squares, labels, fit, resolves_ties=False)
         if fit is None or (best and best.cost <= fit.cost):
             break
         has_converged = best and best.cost - fit.cost < 0.001
@@ -150,7 +151,9 @@ def _embed_graph(squares: Squares, axis_count: int) -> Fit | None:
         labels.axis[is_known] = fit.axis[is_known]
         if is_branching:  # now that its fibers are known, merge its layers anew
             coord[is_assigned, axis] = np.arange(is_assigned.sum())
-    return best and _finish_fit(squares, best_labels, best)
+    if best is None:
+        return None
+    return _finish_fit(squares, best_labels, best)
 
 
 def _finish_fit(squares: Squares, labels: Labels, fit: Fit) -> Fit | None:

@@ -113,7 +113,7 @@ class _Aggregate(torch.autograd.Function):
             or is_func_transform_active()
             or is_vectorized_gradient(y_grad)
         ):
-            grads = _differentiate_steps(
+            grads = _compute_differentiable_grads(
                 ctx.aggregation, Operands(*tensors[:5]), y_grad
             )
         else:
@@ -133,7 +133,7 @@ def _run_kernel(
     return _aggregate(tensors, y_grad, needs_edge_grad, *aggregation)
 
 
-def _differentiate_steps(
+def _compute_differentiable_grads(
     aggregation: Aggregation, operands: Operands, y_grad: Tensor
 ) -> list[Tensor]:
     """Return differentiable gradients for the first three operands."""

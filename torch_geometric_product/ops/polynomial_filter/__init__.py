@@ -183,7 +183,7 @@ class _Filter(torch.autograd.Function):
             or is_func_transform_active()
             or is_vectorized_gradient(grad)
         ):
-            x_grad, weight_grad, *value_grads = _differentiate_steps(
+            x_grad, weight_grad, *value_grads = _compute_differentiable_grads(
                 ctx.polynomial, ctx.matrices, grad, x, weight, *values
             )
             bias_grad = grad.reshape(-1, grad.size(-1)).sum(0)
@@ -197,7 +197,7 @@ class _Filter(torch.autograd.Function):
         return None, None, None, x_grad, weight_grad, bias_grad, *value_grads
 
 
-def _differentiate_steps(
+def _compute_differentiable_grads(
     polynomial: Polynomial,
     matrices: Sequence[Matrix],
     grad: Tensor,

@@ -68,7 +68,7 @@ class _Aggregate(torch.autograd.Function):
             or is_func_transform_active()
             or is_vectorized_gradient(grad)
         ):
-            grads = _differentiate_steps(matrix, layout, grad, x=x, root=root)
+            grads = _compute_differentiable_grads(matrix, layout, grad, x=x, root=root)
         else:
             transposed = [*layout, *matrix.transposed_pattern]
             grads = _ragged_aggregate(grad, x, value, root, transposed)
@@ -82,7 +82,7 @@ def _unflatten(
     return RaggedLayout(*indices[:3]), CSRMatrix.unflatten(value, *indices[3:])
 
 
-def _differentiate_steps(
+def _compute_differentiable_grads(
     matrix: CSRMatrix,
     layout: RaggedLayout,
     grad: Tensor,
