@@ -176,8 +176,37 @@ def test_state_dict_restores_the_signs_of_eigenvectors():
     assert_close(basis.analyze(x), expected)
     assert basis.checksum != checksum
     assert basis.load_state_dict({}, strict=False).missing_keys == list(state)
-    with pytest.raises(ValueError, match="the factor has 6 nodes"):
-        FourierBasis.from_product(ProductGraph.grid(6, 4)).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("factor", "convert"),
+    [
+        (Factor.path(8), torch.clone),
+        (Factor.cycle(9), torch.clone),
+        (
+            Factor(Factor.cycle(8).edges().edge_index, torch.full((16,), 2.0)),
+            torch.clone,
+        ),
+        (Factor.cycle(8), torch.Tensor.bfloat16),
+        (Factor.cycle(8), lambda value: value / 2),
+    ],
+)
+def test_state_dict_of_another_operator_is_ignored(factor, convert):
+    basis = FourierBasis.from_product(ProductGraph(Factor.cycle(8)), None)
+    state = FourierBasis.from_product(ProductGraph(factor), None).state_dict()
+    basis.load_state_dict({key: convert(value) for key, value in state.items()})
+    x = torch.randn(8)
+    expected = 2 * x - x.roll(1) - x.roll(-1)
+    assert_close(basis.filter(x, lambda f: f), expected)
+
+
+def test_storage_remains_resizable():
+    edge_index = torch.tensor([[0, 1, 1], [1, 2, 3]])
+    weight = torch.tensor([1, 2, 3], dtype=torch.float64)
+    basis = FourierBasis.from_product(ProductGraph(Factor(edge_index, weight)))
+    basis.load_state_dict(basis.state_dict())
+    for tensor in edge_index, weight, basis.axes[0].vectors:
+        assert tensor.untyped_storage().resizable()
 
 
 @pytest.mark.parametrize(

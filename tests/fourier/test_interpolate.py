@@ -1,5 +1,6 @@
 """``FourierBasis.interpolate`` equals a dense solve."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -22,7 +23,9 @@ def solve_densely(graph, y, weight, scale=1):
     penalty = scale * (first + 3 * second + first @ second)
     matrices = penalty + weight.double().mT.square().diag_embed()
     rhs = (weight.double().square() * y.nan_to_num()).mT
-    return torch.linalg.solve(matrices, rhs[..., None])[..., 0].mT
+    # With two threads, torch's batched LU factorization returns invalid pivots.
+    solution = np.linalg.solve(matrices.numpy(), rhs[..., None].numpy())
+    return torch.from_numpy(solution)[..., 0].mT
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1e-2, 1, 1e3])
@@ -98,7 +101,7 @@ def test_component_without_observations_is_zero(scale):
 def test_solve_that_does_not_converge_raises():
     basis = FourierBasis.from_product(ProductGraph.grid(30, 4))
     y = torch.randn(120)
-    with pytest.raises(RuntimeError, match="max_iterations=3"):
+    with pytest.raises(RuntimeError, match=r"max_iterations=3.*connected component"):
         basis.interpolate(y, y > 1, compute_penalty, max_iterations=3)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_geometric_product import ops
 from torch_geometric_product._array_graph.arcs import Arcs
 from torch_geometric_product._array_graph.chains import rank_chain
+from torch_geometric_product._compat import to_array
 from torch_geometric_product._graph_io import Edges
 from torch_geometric_product.fourier import transforms
 
@@ -73,7 +74,7 @@ class DenseAxis(FourierAxis):
     @classmethod
     def from_eigenpairs(cls, frequency: Tensor, vectors: Tensor) -> Self:
         vectors = vectors.contiguous()
-        entries = vectors.float().numpy(force=True).astype("<f4", copy=False)
+        entries = to_array(vectors.detach().float().cpu()).astype("<f4", copy=False)
         return cls(frequency, zlib.crc32(entries), vectors)
 
     def _multiply(self, x: Tensor, dim: int, transpose: bool) -> Tensor:
@@ -118,10 +119,10 @@ def read_factor(edges: Edges) -> UndirectedFactor:
     from scipy import sparse  # slow to import
 
     size = edges.num_nodes
-    source, target = edges.edge_index.numpy(force=True)
+    source, target = to_array(edges.edge_index.cpu())
     weight = np.ones(len(source), dtype=bool)  # so that duplicates count once
     if edges.edge_weight is not None:
-        weight = edges.edge_weight.cpu().double().numpy(force=True)
+        weight = to_array(edges.edge_weight.detach().cpu().double())
     matrix = sparse.csr_array((weight, (source, target)), (size, size)).astype(float)
     high = matrix.maximum(matrix.T)
     low = matrix.minimum(matrix.T)

@@ -135,7 +135,8 @@ class FourierBasis(Serializable, SpectralBasis[FourierAxis]):
             mask: :math:`m`, as booleans or weights. It has the shape of ``y``, in which
                 any size may be 1, and the channels may be left out.
             response: Maps ``*factor_frequencies`` to the eigenvalues of :math:`P`, of
-                shape ``[N]`` or ``[N, C]``. They must not be negative.
+                shape ``[N]`` or ``[N, C]``. They must not be negative. For the
+                summed ``frequency``, pass ``lambda *f: sum(f)``.
             rtol: The tolerance on the estimated relative error.
             max_iterations: The number of iterations of conjugate gradients after which
                 ``RuntimeError`` is raised.
@@ -202,15 +203,29 @@ class FourierBasis(Serializable, SpectralBasis[FourierAxis]):
         )
 
 
-def _read_stored_axis(frequency: Tensor, vectors: Tensor, like: DenseAxis) -> DenseAxis:
-    if (frequency.shape, vectors.shape) != (like.frequency.shape, like.vectors.shape):
-        raise ValueError(
-            f"the state dict holds eigenvectors of shape {list(vectors.shape)}, but "
-            f"the factor has {len(like.vectors):,} nodes; use the stored basis's graph"
-        )
-    return DenseAxis.from_eigenpairs(
-        frequency.to(like.frequency, copy=True), vectors.to(like.vectors, copy=True)
+def _read_stored_axis(frequency: Tensor, vectors: Tensor, axis: DenseAxis) -> DenseAxis:
+    """Return the stored eigenpairs, or ``axis`` if they give another operator."""
+    if (frequency.shape, vectors.shape) != (axis.frequency.shape, axis.vectors.shape):
+        return axis
+    stored = DenseAxis.from_eigenpairs(
+        frequency.to(axis.frequency, copy=True), vectors.to(axis.vectors, copy=True)
     )
+    # Both use one divisor, so that a graph with scaled weights differs.
+    max_frequency = axis.frequency.max().clamp(min=1e-30)
+    actual = _filter_probe(stored, max_frequency)
+    expected = _filter_probe(axis, max_frequency)
+    if torch.allclose(actual, expected, rtol=0, atol=1e-4):
+        return stored
+    return axis
+
+
+def _filter_probe(axis: DenseAxis, max_frequency: Tensor) -> Tensor:
+    """Apply ``W (1 + frequency / max_frequency) Wᵀ`` to a fixed random signal."""
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.randn(len(axis.vectors), 4, generator=generator, device="cpu")
+    coefficients = axis.transform(probe.to(axis.vectors), 0, transpose=True)
+    gain = 1 + axis.frequency[:, None] / max_frequency
+    return axis.transform(gain * coefficients, 0, transpose=False)
 
 
 def _validate_product(graph: ProductGraph) -> None:

@@ -54,6 +54,7 @@ def solve_conjugate_gradients(
         direction = update.addcmul_(direction, momentum)
     raise RuntimeError(
         f"conjugate gradients did not converge in max_iterations={max_iterations:,}; "
-        "raise max_iterations or rtol, or add a small constant to a precision that is "
-        "nearly singular"
+        "each connected component needs an observed value; if it has one, raise "
+        "max_iterations or rtol, or add a small constant to a precision that is nearly "
+        "singular"
     )
