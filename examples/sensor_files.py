@@ -12,7 +12,10 @@ from pandas.tseries.api import guess_datetime_format
 
 MISSING_VALUES = ["", "nan", "na", "n/a", "#n/a", "null"]
 TIMESTAMP_PATTERN = r"\d:\d\d|\d[-/]\d+[-/]\d|\d\.\d\d?\.\d|[A-Za-z]{3}.*[ -]\d{4}"
-INDEX_NAME_PATTERN = r"(?i)|index|step|date|time|date.?time|time.?stamp"
+INDEX_NAME_PATTERN = (
+    r"(?i)|index|step|date|time|date.?time|time.?stamp|ts|epoch|unix.*"
+    r"|year|month|day|hour|minute|(?-i:t)"  # an uppercase T is usually a temperature
+)
 GROUPED_INTEGER_PATTERN = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 MAX_STEPS_PER_ROW = 100
 
@@ -63,7 +66,7 @@ def read_sensor_file(
         if header and re.fullmatch(INDEX_NAME_PATTERN, name):
             raise ValueError(
                 f"column {name!r} of {path} holds numbers, but is not named as a "
-                "sensor; write timestamps as 2024-01-31 13:05, or remove the column"
+                "sensor; write timestamps as 2024-01-31 13:05, or remove or rename it"
             )
     if zero_is_missing:
         readings = readings.mask(readings == 0)
@@ -76,8 +79,13 @@ def read_sensor_file(
 
 
 def read_adjacency_file(path, *, decimal=None):
-    """Return a square ``DataFrame``. A header row names its rows and columns."""
+    """Return a square ``DataFrame``. A header row names its rows and columns.
+
+    The first column may repeat the header's names, as ``DataFrame.to_csv`` writes it.
+    """
     cells, separator = read_cells(path)
+    if has_row_labels(cells):
+        cells = cells.iloc[:, 1:]
     cells = remove_header(path, cells, len(cells) == cells.shape[1] + 1)
     matrix = parse_numbers(path, cells, separator, decimal)
     if len(matrix) != matrix.shape[1]:
@@ -88,6 +96,14 @@ def read_adjacency_file(path, *, decimal=None):
             f"line {has_gap.idxmax()} of {path} lacks a weight; write 0 for no edge"
         )
     return matrix.set_axis(matrix.columns)
+
+
+def has_row_labels(cells):
+    """Return whether the first column equals the first row, after a non-number."""
+    labels = cells.iloc[0, 1:]
+    if labels.empty or not labels.is_unique or list(labels) != list(cells.iloc[1:, 0]):
+        return False
+    return np.isnan(convert_cells(cells.iloc[:1, :1], decimal=",")).item()
 
 
 def read_cells(path):
@@ -256,6 +272,8 @@ def build_time_grid(path, times):
     step = intervals.mode().iloc[0]
     is_off_grid = intervals % step != pd.Timedelta(0)
     if is_off_grid.any():
+        if step.days >= 28 and (grid := infer_calendar_grid(times)) is not None:
+            return grid
         line = is_off_grid.idxmax()
         raise ValueError(
             f"line {line} of {path} is {intervals[line]} after the previous timestamp, "
@@ -268,3 +286,18 @@ def build_time_grid(path, times):
             "of the steps have no row; correct the timestamp, or split the file"
         )
     return pd.date_range(times.iloc[0], times.iloc[-1], freq=step)
+
+
+def infer_calendar_grid(times):
+    """Return the months, quarters or years that include all ``times``, or ``None``."""
+    # infer_freq needs 3 consecutive steps, and any row may be missing.
+    starts = range(len(times) - 2)
+    frequencies = {pd.infer_freq(times.iloc[start : start + 3]) for start in starts}
+    grids = [
+        pd.date_range(times.iloc[0], times.iloc[-1], freq=frequency)
+        for frequency in sorted(frequencies - {None})
+        if re.match(r"\d*B?[MQY]", frequency)
+    ]
+    return min(
+        (grid for grid in grids if times.isin(grid).all()), key=len, default=None
+    )

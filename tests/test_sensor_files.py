@@ -131,3 +131,28 @@ def test_adjacency_dialects(write_file, dialect, header):
 def test_invalid_adjacency_raises(write_file, text, message):
     with pytest.raises(ValueError, match=message):
         read_adjacency_file(write_file(text))
+
+
+@pytest.mark.parametrize(
+    "name", ["ts", "t", "epoch", "unix_ms", "Year", "month", "day", "hour", "minute"]
+)
+def test_numeric_time_column_raises(write_file, name):
+    with pytest.raises(ValueError, match=f"column '{name}' .* holds numbers"):
+        read_sensor_file(write_file(f"T,{name}\n20,1\n21,2\n"))
+
+
+@pytest.mark.parametrize("labels", [["101", "102"], ["a", "b"]])
+def test_adjacency_with_row_labels(write_file, labels):
+    expected = pd.DataFrame([[0, 1.5], [2, 0]], labels, labels, dtype=float)
+    actual = read_adjacency_file(write_file(expected.to_csv()))
+    pd.testing.assert_frame_equal(actual, expected)
+
+
+@pytest.mark.parametrize("frequency", ["MS", "ME", "QS", "YS"])
+@pytest.mark.parametrize("skipped_rows", [[], [1]])
+def test_calendar_frequencies(write_file, frequency, skipped_rows):
+    times = pd.date_range("2020-01-01", periods=12, freq=frequency)
+    written = pd.DataFrame({"a": np.arange(12.0)}, times).drop(times[skipped_rows])
+    frame = read_sensor_file(write_file(written.to_csv()))
+    assert list(frame.index) == list(times)
+    np.testing.assert_array_equal(frame, written.reindex(times))
