@@ -196,6 +196,66 @@ def test_sensor_without_readings_needs_a_graph():
             ProductImputer(graph).fit(series)
 
 
+def generate_sparse_series(steps):
+    """Return a smooth signal, and a copy in which sensor 3 has only ``steps``."""
+    noise = torch.randn(648, 7, generator=torch.Generator().manual_seed(0))
+    waves = noise[:, 0].unfold(0, 25, 1).mean(1).unfold(0, 25, 1).mean(1)
+    expected = 20 + 50 * waves[:, None] + 0.1 * noise[:600, 1:]
+    series = expected.index_fill(1, torch.tensor(3), torch.nan)
+    series[steps, 3] = expected[steps, 3]
+    return expected, series
+
+
+@pytest.mark.parametrize("steps", [[100], [100, 300], slice(0, 600, 24)])
+def test_sparse_sensor_is_estimated_from_its_neighbors(steps):
+    expected, series = generate_sparse_series(steps)
+    filled, std = fit_imputer(series, "given")(series, return_std=True)
+    _, empty = generate_sparse_series(slice(0))
+    baseline = compute_mae(fit_imputer(empty, "given")(empty), expected, series)
+    assert compute_mae(filled, expected, series) < 1.5 * baseline
+    assert torch.equal(std > 0, series.isnan())
+
+
+def test_unreachable_sparse_sensor_keeps_its_statistics():
+    _, series = generate_sparse_series(slice(0, 600, 24))
+    series[:, 4] = torch.nan
+    graph = Factor(torch.tensor([[0, 1, 2, 3], [1, 2, 5, 4]]), num_nodes=6)
+    origin = ProductImputer(graph).fit(series, progress=False).scaler.origin
+    assert origin[3, 0] == series[::24, 3].min()
+    assert_close(origin[4], origin[3], atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [slice(0, 600, 24), slice(0, 600, 6)])
+def test_sparse_sensor_without_a_graph_keeps_its_amplitude(steps):
+    expected, series = generate_sparse_series(steps)
+    filled = fit_imputer(series)(series)
+    assert 0.8 < filled[:, 3].std() / expected[:, 3].std() < 1.2
+    assert compute_mae(filled, expected, series) < 0.2 * expected.std()
+
+
+def test_single_reading_needs_a_graph():
+    _, series = generate_sparse_series([100])
+    with pytest.raises(ValueError, match=r"only 1 reading.* node 3.*pass a graph"):
+        fit_imputer(series)
+
+
+@pytest.mark.parametrize(
+    ("graph", "stored_graph", "message"),
+    [
+        ("learned", Factor.path(6), "missing, unexpected"),
+        ("given", None, "missing, unexpected"),
+        ("given", Factor.cycle(6), "another graph"),
+        ("given", Factor.path(7), "another graph"),
+    ],
+)
+def test_failed_load_leaves_the_fit_unchanged(graph, stored_graph, message):
+    imputer = copy.deepcopy(get_fitted_imputer(graph))
+    with pytest.raises(RuntimeError, match=message):
+        imputer.load_state_dict(ProductImputer(stored_graph).state_dict())
+    expected = get_fitted_imputer(graph).state_dict()
+    assert_close(imputer.state_dict(), expected, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("graph", [None, ProductGraph.grid(2, 3)])
 def test_channels_and_batches(graph):
     expected = torch.stack([generate_series(), 50 * generate_series(seed=1)], dim=2)

@@ -168,7 +168,9 @@ class LearnedField(GaussianField):
             covariances.append(_estimate_covariance(samples))
         root = torch.linalg.cholesky(torch.stack(covariances))
         self.root = torch.view_as_real(root.cfloat()).to(spectrum.device)
-        self.inverse_root = torch.view_as_real(root.inverse().cfloat()).to(self.root)
+        # With two threads, a batched LU factorization can return invalid pivots.
+        inverse_root = torch.stack([matrix.inverse() for matrix in root])
+        self.inverse_root = torch.view_as_real(inverse_root.cfloat()).to(self.root)
 
     def _build_spectral_precision(self, count: int) -> Operator:
         power, weights = self._evaluate_spectrum(count)

@@ -1,5 +1,6 @@
 """Fills the gaps of sensor readings, with a Gaussian field on time × sensors."""
 
+import copy
 import math
 from typing import Any, Self
 
@@ -24,7 +25,10 @@ from torch_geometric_product.models._gaussian_field import (
     find_previous_readings,
     interpolate_linearly,
 )
-from torch_geometric_product.models._sensor_scaler import SensorScaler
+from torch_geometric_product.models._sensor_scaler import (
+    SensorScaler,
+    find_sparse_sensors,
+)
 from torch_geometric_product.product import Factor, NearProductGraph, ProductGraph
 
 _MIN_PADDING = 32  # missing steps between the end and the start of the cycle of time
@@ -93,7 +97,10 @@ class ProductImputer(Serializable, Module):
             steps, is_held_out = _sample_validation_values(is_reading, generator)
             is_training = is_observed.clone()
             is_training[steps, 0] &= ~is_held_out
-            self.field.fit(interpolate_linearly(x, is_training))
+            estimate = interpolate_linearly(x, is_training)
+            # A few readings would bias the mean, which EM corrects only slowly.
+            is_sparse = find_sparse_sensors(readings[:, 0]).flatten()
+            self.field.fit(estimate - estimate.mean(0).where(is_sparse, 0))
             count = _count_iterations(is_reading)
             for _ in tqdm(range(count), "Fitting", leave=False, disable=not progress):
                 self.field.refit(x, is_training, generator)
@@ -192,12 +199,42 @@ class ProductImputer(Serializable, Module):
         return quantile / _NORMAL_QUANTILE
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
-        # The shapes of the buffers depend on the fitted series.
-        for path, buffer in list(self.named_buffers()):
-            owner, _, name = path.rpartition(".")
-            stored = state.get(prefix + path, buffer)
-            setattr(self.get_submodule(owner), name, stored.to(buffer.device).clone())
+        stored = {
+            key.removeprefix(prefix): value
+            for key, value in state.items()
+            if key.startswith(prefix)
+        }
+        if stored:  # otherwise torch reports the missing keys
+            self._validate_state(stored)
+            # The shapes of the buffers depend on the fitted series.
+            for path, buffer in list(self.named_buffers()):
+                owner, _, name = path.rpartition(".")
+                value = stored[path].to(buffer.device).clone()
+                setattr(self.get_submodule(owner), name, value)
         super()._load_from_state_dict(state, prefix, *arguments)
+
+    def _validate_state(self, state: dict[str, Any]) -> None:
+        """Raise ``RuntimeError``, as torch does, unless all of ``state`` can load."""
+        invalid_keys = state.keys() ^ self.state_dict().keys()
+        invalid_keys |= {key for key in state if not isinstance(state[key], Tensor)}
+        if invalid_keys:
+            raise RuntimeError(
+                f"the keys {sorted(invalid_keys)} of state_dict are missing, "
+                "unexpected or not tensors; create ProductImputer with the graph "
+                "argument of the stored imputer, and load its complete state dict"
+            )
+        if not isinstance(self.field, GraphField):
+            return
+        basis = copy.copy(self.field.basis)
+        stored = {key: state[f"field.basis.{key}"] for key in basis.state_dict()}
+        basis.load_state_dict(stored)
+        loaded = basis.state_dict()
+        if not all(value.equal(stored[key].to(value)) for key, value in loaded.items()):
+            raise RuntimeError(
+                "the eigenvectors in state_dict belong to another graph, or were "
+                "rounded or scaled; create ProductImputer with the graph of the stored "
+                "imputer, and load its unmodified state dict"
+            )
 
 
 def _pad_to_cycle(x: Tensor, is_observed: Tensor) -> tuple[Tensor, Tensor]:
