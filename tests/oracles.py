@@ -36,6 +36,8 @@ def build_adjacency(graph, self_loops=False):
     """Return ``A[source, target]`` of a Factor or a Data."""
     if getattr(graph, "is_dense", False):  # its zeros have gradients too
         matrix = graph.weight.double()
+        if matrix.dim() == 3:  # a batch of one matrix broadcasts
+            matrix = matrix.squeeze(0)
         matrix = matrix.t() if graph._arguments["is_transposed"] else matrix
     else:
         source, target = graph.edge_index

@@ -174,11 +174,13 @@ def evaluate_response(
     return gain
 
 
-def validate_entry_count(count: int) -> None:
+def validate_entry_count(
+    count: int, fix: str = "use analyze and synthesize, or select fewer"
+) -> None:
     if count > MAX_BASIS_ENTRIES:
         raise ValueError(
             f"these basis vectors have up to {count:,} entries, above the limit of "
-            f"{MAX_BASIS_ENTRIES:,}; use analyze and synthesize, or select fewer"
+            f"{MAX_BASIS_ENTRIES:,}; {fix}"
         )
 
 

@@ -209,7 +209,7 @@ class ProductGraph(Serializable, SharedGraph, ConstantsModule):
         """
         self._validate_fixed_shape("subgraph")
         mask = to_tensor(mask, "mask").to(self._get_device())
-        if mask.shape[1:] == self.shape:
+        if mask.dim() > 0 and mask.shape[1:] == self.shape:
             raise ValueError(
                 f"mask has shape {list(mask.shape)}, one mask for each sample, but all "
                 "samples share a graph; use mask.any(0), or batch each sample's "

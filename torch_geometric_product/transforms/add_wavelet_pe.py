@@ -104,7 +104,7 @@ class AddWaveletPE(Serializable, BaseTransform):
     def _compute_encoding(self, edges: Edges) -> Tensor:
         size = edges.num_nodes
         validate_node_count(size)
-        validate_entry_count(size * self.k)
+        validate_entry_count(size * self.k, f"pass a smaller k than {self.k:,}")
         config = self._build_config(self.entries_per_node or _choose_entry_count(size))
         graph = symmetrize_edges(edges)
         blocks, frequency, level, _ = config.fit_basis(graph)
