@@ -209,7 +209,9 @@ def generate_sparse_series(steps):
 @pytest.mark.parametrize(
     "steps",
     [
-        pytest.param([100], marks=pytest.mark.xfail(reason="one reading adds a bias")),
+        [100],
+        [450],
+        [50, 51, 52],
         [100, 300],
         slice(0, 600, 24),
     ],
@@ -219,6 +221,7 @@ def test_sparse_sensor_is_estimated_from_its_neighbors(steps):
     filled, std = fit_imputer(series, "given")(series, return_std=True)
     _, empty = generate_sparse_series(slice(0))
     baseline = compute_mae(fit_imputer(empty, "given")(empty), expected, series)
+    assert baseline < 0.1 * expected.std()
     assert compute_mae(filled, expected, series) < 1.5 * baseline
     assert torch.equal(std > 0, series.isnan())
 

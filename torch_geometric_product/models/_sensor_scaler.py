@@ -11,7 +11,7 @@ from torch_geometric_product.models._gaussian_field import (
 )
 
 _EXPONENTS = 1.0, 0.75, 0.5, 0.25
-_MIN_SPARSE_READINGS = 10  # of a sparse sensor, without a graph
+MIN_SPARSE_READINGS = 10  # below which only a graph can describe a sparse sensor
 
 
 class SensorScaler(Module):
@@ -136,13 +136,13 @@ def _extend_statistics(
 
 
 def _reject_sparse_sensors(is_sparse: Tensor, count: Tensor) -> None:
-    is_rejected = is_sparse & (count < _MIN_SPARSE_READINGS)
+    is_rejected = is_sparse & (count < MIN_SPARSE_READINGS)
     if is_rejected.any():
         node, channel = is_rejected.nonzero()[0].tolist()
         raise ValueError(
             f"series has only {int(count[node, channel])} reading(s) of node {node} in "
             f"channel {channel}, but the minimum without a graph is "
-            f"{_MIN_SPARSE_READINGS} or half of the median count; remove the node, or "
+            f"{MIN_SPARSE_READINGS} or half of the median count; remove the node, or "
             "pass a graph"
         )
 

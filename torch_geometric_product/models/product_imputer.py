@@ -26,6 +26,7 @@ from torch_geometric_product.models._gaussian_field import (
     interpolate_linearly,
 )
 from torch_geometric_product.models._sensor_scaler import (
+    MIN_SPARSE_READINGS,
     SensorScaler,
     find_sparse_sensors,
 )
@@ -100,12 +101,16 @@ class ProductImputer(Serializable, Module):
             estimate = interpolate_linearly(x, is_training)
             # A few readings would bias the mean, which EM corrects only slowly.
             is_sparse = find_sparse_sensors(readings[:, 0]).flatten()
+            # With even fewer, the mean would follow the noise of the samples.
+            has_fixed_mean = is_reading.sum(0) < MIN_SPARSE_READINGS
             self.field.fit(estimate - estimate.mean(0).where(is_sparse, 0))
             count = _count_iterations(is_reading)
             for _ in tqdm(range(count), "Fitting", leave=False, disable=not progress):
                 self.field.refit(x, is_training, generator)
+                self.field.mean.masked_fill_(has_fixed_mean, 0)
             std_scale = self._calibrate(readings[steps, 0], is_held_out)
             self.field.refit(x, is_observed, generator)
+            self.field.mean.masked_fill_(has_fixed_mean, 0)
         self.std_scale = std_scale
         return self
 
