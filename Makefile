@@ -1,19 +1,24 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda test-mps lint docs
+.PHONY: demo test test-cpu test-fuzz test-cuda test-mps lint docs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-# Two test processes share the cores, so their idle threads must not spin.
+# The test processes share the cores, so their idle threads must not spin.
 test: export OMP_WAIT_POLICY = PASSIVE
-# The fuzz tests get kernels of their own, which check every index.
+# The shorter suites run beside test-cpu, whose last files leave a core idle.
 test: .venv/installed
+	$(MAKE) --jobs 2 --output-sync test-cpu test-fuzz test-cuda test-mps
+
+test-cpu: .venv/installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/fuzz
+
+# The fuzz tests get kernels of their own, which check every index.
+test-fuzz: .venv/installed
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/checked-kernels \
-		$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/fuzz
-	$(MAKE) --jobs 2 --output-sync test-cuda test-mps
+		$(BIN)/python -m pytest -q tests/fuzz
 
 # A simulated device patches torch until the process exits, so each gets its own.
 test-cuda test-mps: test-%: .venv/installed
