@@ -35,5 +35,5 @@ docs: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.15.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile torch==2.15.0 --editable ".[dev]"
 	touch $@
