@@ -170,9 +170,8 @@ class LearnedField(GaussianField):
         self.root = torch.view_as_real(root.cfloat()).to(spectrum.device)
         # With two threads, a batched LU factorization can return invalid pivots.
         inverse_root = torch.stack([matrix.inverse() for matrix in root])
-        self.inverse_root = torch.view_as_real(inverse_root.to(torch.complex64)).to(
-            self.root
-        )
+        inverse_root = inverse_root.to(torch.complex64)
+        self.inverse_root = torch.view_as_real(inverse_root).to(self.root)
 
     def _build_spectral_precision(self, count: int) -> Operator:
         power, weights = self._evaluate_spectrum(count)
