@@ -87,6 +87,15 @@ def is_vectorized_gradient(grad: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
+def needs_differentiable_backward(grad: Tensor) -> bool:
+    """Return whether a backward pass must use torch operators instead of a kernel."""
+    return (
+        torch.is_grad_enabled()
+        or is_func_transform_active()
+        or is_vectorized_gradient(grad)
+    )
+
+
 def get_version(tensor: Tensor) -> int:
     """Return the number of in-place changes, which inference tensors do not count."""
     if tensor.is_inference():

@@ -46,7 +46,7 @@ class FourierAxis:
         if x.numel() == 0:  # the FFT rejects an empty batch
             return x.clone()
         signal = x.to(ops.get_accumulator_dtype(x.dtype))
-        with torch.autocast(x.device.type, enabled=False):
+        with ops.disable_autocast(x):
             return self._multiply(signal, dim, transpose).to(x.dtype)
 
     def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> Self:

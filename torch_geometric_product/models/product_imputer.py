@@ -90,7 +90,7 @@ class ProductImputer(Serializable, Module):
         readings = self._to_canonical(_validate_series(series, max_dims=3))
         basis = getattr(self.field, "basis", None)
         _validate_sensor_count(readings, basis)
-        with torch.autocast(readings.device.type, enabled=False):
+        with ops.disable_autocast(readings):
             self.scaler.fit(readings[:, 0], basis)
             self.std_scale = self.std_scale.new_empty(0)
             x, is_observed = self._encode(readings)
@@ -104,13 +104,16 @@ class ProductImputer(Serializable, Module):
             # With even fewer, the mean would follow the noise of the samples.
             has_fixed_mean = is_reading.sum(0) < MIN_SPARSE_READINGS
             self.field.fit(estimate - estimate.mean(0).where(is_sparse, 0))
+
+            def refit_field(mask: Tensor) -> None:
+                self.field.refit(x, mask, generator)
+                self.field.mean.masked_fill_(has_fixed_mean, 0)
+
             count = _count_iterations(is_reading)
             for _ in tqdm(range(count), "Fitting", leave=False, disable=not progress):
-                self.field.refit(x, is_training, generator)
-                self.field.mean.masked_fill_(has_fixed_mean, 0)
+                refit_field(is_training)
             std_scale = self._calibrate(readings[steps, 0], is_held_out)
-            self.field.refit(x, is_observed, generator)
-            self.field.mean.masked_fill_(has_fixed_mean, 0)
+            refit_field(is_observed)
         self.std_scale = std_scale
         return self
 
@@ -137,7 +140,7 @@ class ProductImputer(Serializable, Module):
                 f"imputer was fitted to {list(self.scaler.origin.shape)}; pass the "
                 "same sensors in the same order, with time as the first dimension"
             )
-        with torch.autocast(readings.device.type, enabled=False):
+        with ops.disable_autocast(readings):
             x, is_observed = self._fill_encoded(readings)
             estimate = _from_canonical(self._decode(x, readings), values)
             results = [estimate.where(values.isnan(), values)]

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch
+from torch_geometric.utils import cumsum
 
 from torch_geometric_product._graph_io import Edges, WeightKey, is_learnable, read_graph
 from torch_geometric_product._validation import validate_graph_size
-from torch_geometric_product.ops.ragged.layout import RaggedLayout, compute_ptr
+from torch_geometric_product.ops.ragged.layout import RaggedLayout
 from torch_geometric_product.product._constants import copy_constant
 from torch_geometric_product.product.adjacency import (
     Cache,
@@ -127,7 +128,7 @@ class RaggedAxis:
         degree = degree.scatter_add(0, target, torch.ones_like(target))
         order = target.argsort(stable=True)
         index, entry = self.layout.expand_edges(
-            compute_ptr(degree), source[order], self.edge_count
+            cumsum(degree), source[order], self.edge_count
         )
         split_ids = _split_loops(index, self.loop_count)
         pattern = _create_pattern(index, self.layout.node.size(0), split_ids)
@@ -163,7 +164,7 @@ def read_ragged_factor(batch: Batch, weight: WeightKey, name: str) -> RaggedFact
                 f"{name} needs one lambda_max for each of its {len(sizes)} graphs, but "
                 f"has {len(lambda_max)}; apply LaplacianLambdaMax before batching"
             )
-    return RaggedFactor(edges, compute_ptr(counts), sizes, lambda_max=lambda_max)
+    return RaggedFactor(edges, cumsum(counts), sizes, lambda_max=lambda_max)
 
 
 def _split_loops(index: Tensor, loop_count: int) -> tuple[Tensor, Tensor] | None:

@@ -6,7 +6,7 @@ import functools
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch
-from torch_geometric.utils import scatter
+from torch_geometric.utils import cumsum, scatter
 
 from torch_geometric_product import ops
 from torch_geometric_product._compat import is_func_transform_active
@@ -17,7 +17,7 @@ from torch_geometric_product._validation import (
     validate_graph_size,
     validate_integer,
 )
-from torch_geometric_product.ops.ragged.layout import RaggedLayout, compute_ptr
+from torch_geometric_product.ops.ragged.layout import RaggedLayout
 from torch_geometric_product.product._ragged_factor import (
     RaggedAxis,
     RaggedFactor,
@@ -80,7 +80,7 @@ class ProductBatch(Serializable, SharedGraph):
         row_counts = sizes.prod(0)
         # On the device, a sample's stride starts as its number of rows.
         stride = functools.reduce(torch.mul, [factor.ptr.diff() for factor in factors])
-        row_ptr = compute_ptr(stride)
+        row_ptr = cumsum(stride)
         self._batch = torch.repeat_interleave(stride, output_size=row_count)
         rank = torch.arange(row_count, device=row_ptr.device) - self._to_rows(row_ptr)
         columns = []
@@ -174,9 +174,8 @@ class ProductBatch(Serializable, SharedGraph):
 
     def _get_layout(self, axis: int) -> RaggedLayout:
         count = self.num_factors
-        return self._axes[
-            validate_integer(axis, "axis", -count, count - 1) % count
-        ].layout
+        axis = validate_integer(axis, "axis", -count, count - 1)
+        return self._axes[axis % count].layout
 
     def _to_rows(self, sample_values: Tensor) -> Tensor:
         return sample_values.index_select(0, self._batch)
@@ -227,9 +226,11 @@ def _build_off_axis(row_ptr: Tensor, row_counts: Tensor) -> RaggedAxis:
 
 def _describe_size_mismatch(sizes: Tensor) -> str | None:
     """Name the first sample whose factors differ in ``sizes [p, num_graphs]``."""
-    for sample in (sizes != sizes[0]).any(0).nonzero()[:1, 0].tolist():
-        return f"those of sample {sample} have {sizes[:, sample].tolist()} nodes"
-    return None
+    samples = (sizes != sizes[0]).any(0).nonzero()
+    if len(samples) == 0:
+        return None
+    sample = int(samples[0])
+    return f"those of sample {sample} have {sizes[:, sample].tolist()} nodes"
 
 
 def _check_rows(x: Tensor, index: Tensor, name: str = "the ProductBatch") -> None:

@@ -54,7 +54,7 @@ class ChebyshevOperator:
             z = z.double()
         z = z.to(ops.get_accumulator_dtype(z.dtype))
         first, *others = coefficients.to(z.device).to(z.dtype)
-        with torch.autocast(z.device.type, enabled=False):
+        with ops.disable_autocast(z):
             apply_shift = self._build_shift(z)
             total = first * z
             previous = None

@@ -82,16 +82,18 @@ class AttentionExecutor(GenericExecutor):
 
     def run(self, domain: Domain, x: Tensor, axis: int) -> Tensor | LinearFilter:
         conv = self.conv
+        kernel = None
         if type(conv) is pyg.GINEConv and type(conv.aggr_module) is pyg.SumAggregation:
             kernel = domain.get_gine_kernel(axis)
-            if kernel is not None:
-                edges = domain.get_adjacency(axis).get_edges()
-                attr: Any = _select_features(conv, edges, x).edge_attr
-                if self._can_fuse(x, attr):
-                    if conv.lin is not None:
-                        attr = conv.lin(attr)
-                    return apply_to_rows(conv.nn, kernel(x, attr, 1 + conv.eps))
-        return super().run(domain, x, axis)
+        if kernel is None:
+            return super().run(domain, x, axis)
+        edges = domain.get_adjacency(axis).get_edges()
+        attr: Any = _select_features(conv, edges, x).edge_attr
+        if not self._can_fuse(x, attr):
+            return super().run(domain, x, axis)
+        if conv.lin is not None:
+            attr = conv.lin(attr)
+        return apply_to_rows(conv.nn, kernel(x, attr, 1 + conv.eps))
 
     def run_fibers(
         self, x: Tensor, adjacency: Adjacency, dim: int, *, axis: int

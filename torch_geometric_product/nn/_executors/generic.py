@@ -62,9 +62,8 @@ class GenericExecutor(Executor):
     ) -> Tensor:
         """Run the conv along dimension ``dim``, which holds whole fibers."""
         by_fiber = x.movedim(dim, -2)
-        rows = _FiberCall(self.conv, self.get_signature(), adjacency, axis).run(
-            by_fiber
-        )
+        call = _FiberCall(self.conv, self.get_signature(), adjacency, axis)
+        rows = call.run(by_fiber)
         y = rows.reshape(*by_fiber.shape[:-1], rows.size(-1))
         return y.movedim(-2, dim).contiguous()
 

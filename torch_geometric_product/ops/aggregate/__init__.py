@@ -15,7 +15,7 @@ from torch_geometric.lazy_loader import LazyLoader
 from torch_geometric_product._compat import (
     is_func_transform_active,
     is_tracing,
-    is_vectorized_gradient,
+    needs_differentiable_backward,
 )
 from torch_geometric_product.ops.aggregate import _torch
 from torch_geometric_product.ops.aggregate.aggregation import (
@@ -108,11 +108,7 @@ class _Aggregate(torch.autograd.Function):
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         needs_grad = ctx.needs_input_grad[1:]
-        if not torch.compiler.is_compiling() and (
-            torch.is_grad_enabled()
-            or is_func_transform_active()
-            or is_vectorized_gradient(y_grad)
-        ):
+        if not torch.compiler.is_compiling() and needs_differentiable_backward(y_grad):
             grads = _compute_differentiable_grads(
                 ctx.aggregation, Operands(*tensors[:5]), y_grad
             )

@@ -14,6 +14,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from torch_geometric_product._compat import to_array
+from torch_geometric_product.ops.backend import disable_autocast
 from torch_geometric_product.ops.block_matmul.blocks import Blocks, copy_to_device
 from torch_geometric_product.ops.matrix import Matrix, get_accumulator_dtype
 from torch_geometric_product.ops.spmm import plan_matrix, spmm
@@ -75,7 +76,7 @@ def multiply_merged(
     signal = x.to(get_accumulator_dtype(x.dtype))
     if not torch.is_autocast_enabled(x.device.type):
         return merged.multiply(signal, transpose).to(x.dtype)
-    with torch.autocast(x.device.type, enabled=False):
+    with disable_autocast(x):
         return merged.multiply(signal, transpose).to(x.dtype)
 
 

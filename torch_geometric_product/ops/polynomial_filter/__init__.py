@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_geometric_product._compat import (
     is_func_transform_active,
     is_tracing,
-    is_vectorized_gradient,
+    needs_differentiable_backward,
 )
 from torch_geometric_product.ops.backend import Backend, get_backend, get_output_dtype
 from torch_geometric_product.ops.library import register_operator
@@ -178,11 +178,7 @@ class _Filter(torch.autograd.Function):
         saved = saved[len(ctx.matrices) :]
         bias_grad: Tensor | None
         _, _, _, needs_x, needs_weight, needs_bias, *_ = ctx.needs_input_grad
-        if (
-            torch.is_grad_enabled()
-            or is_func_transform_active()
-            or is_vectorized_gradient(grad)
-        ):
+        if needs_differentiable_backward(grad):
             x_grad, weight_grad, *value_grads = _compute_differentiable_grads(
                 ctx.polynomial, ctx.matrices, grad, x, weight, *values
             )

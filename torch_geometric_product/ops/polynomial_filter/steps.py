@@ -36,6 +36,8 @@ class Shift(NamedTuple):
 
     def repeat(self, count: int) -> Shift:
         """Return the map that applies this one ``count`` times."""
+        if count == 1:
+            return self
 
         def multiply_repeatedly(x: Tensor) -> Tensor:
             for _ in range(count):

@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 from torch_geometric.lazy_loader import LazyLoader
 
-from torch_geometric_product._compat import (
-    is_func_transform_active,
-    is_vectorized_gradient,
-)
+from torch_geometric_product._compat import needs_differentiable_backward
 from torch_geometric_product.ops.library import register_operator
 from torch_geometric_product.ops.matrix import CSRMatrix, get_accumulator_dtype
 from torch_geometric_product.ops.ragged.layout import RaggedLayout
@@ -63,11 +60,7 @@ class _Aggregate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, value, root, *indices = ctx.saved_tensors
         layout, matrix = _unflatten(value, indices)
-        if not torch.compiler.is_compiling() and (
-            torch.is_grad_enabled()
-            or is_func_transform_active()
-            or is_vectorized_gradient(grad)
-        ):
+        if not torch.compiler.is_compiling() and needs_differentiable_backward(grad):
             grads = _compute_differentiable_grads(matrix, layout, grad, x=x, root=root)
         else:
             transposed = [*layout, *matrix.transposed_pattern]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch_geometric.utils import cumsum
 
 
 class RaggedLayout(NamedTuple):
@@ -33,15 +34,10 @@ class RaggedLayout(NamedTuple):
         first_entry = ptr.index_select(0, self.node)
         degree = ptr.diff().index_select(0, self.node)
         target = torch.repeat_interleave(degree, output_size=edge_count)
-        offset = first_entry - compute_ptr(degree)[:-1]
+        offset = first_entry - cumsum(degree)[:-1]
         entry = torch.arange(target.size(0), device=ptr.device)
         entry = entry + offset.index_select(0, target)
         node = self.node.index_select(0, target)
         distance = node - col.index_select(0, entry)
         source = target - distance * self.stride.index_select(0, node)
         return torch.stack([source, target]), entry
-
-
-def compute_ptr(counts: Tensor) -> Tensor:
-    """Return the start of each consecutive segment, followed by the total size."""
-    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))

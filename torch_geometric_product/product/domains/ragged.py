@@ -43,8 +43,6 @@ class ExpandedDomain(Domain):
         self, axis: int, normalization: Normalization, x: Tensor, *, dilation: int = 1
     ) -> ops.Shift:
         shift = super().get_shift(axis, normalization, x)
-        if dilation == 1:
-            return shift
         return shift.repeat(dilation)  # one batch does not amortize a matrix power
 
     def get_isotropic_shift(
