@@ -41,6 +41,18 @@ def test_derivatives_of_every_kind():
     assert torch.autograd.gradgradcheck(apply_gain, inputs)
 
 
+def test_vmap_over_the_backward_pass_of_an_eager_call():
+    gain, x = draw_arguments((2, 4, 3), 3)
+    y = apply_knot_gain(gain, x)
+    cotangents = torch.randn(5, *y.shape, dtype=y.dtype)
+
+    def compute_gradient(cotangent):
+        return torch.autograd.grad(y, x, cotangent, retain_graph=True)[0]
+
+    expected = cotangents * gain.to_dense()
+    assert_close(torch.vmap(compute_gradient)(cotangents), expected)
+
+
 def test_float32_sums_stay_accurate_over_many_rows():
     gain, x = draw_arguments((1, 300_000, 1), 2, torch.float32)
     y = apply_knot_gain(gain, x.abs())

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric_product._compat import (
     is_func_transform_active,
     is_tracing,
-    is_vectorized_gradient,
+    needs_differentiable_backward,
 )
 from torch_geometric_product.ops.backend import get_backend
 
@@ -64,7 +64,7 @@ class _ApplyKnotGain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *tensors = ctx.saved_tensors
-        if not torch.is_grad_enabled() and not is_vectorized_gradient(grad):
+        if not needs_differentiable_backward(grad):
             return *ctx.scale_rows(tensors, grad, x), None, None
         gain = KnotGain(*tensors)
         grad_table = gain.compute_weights() @ (grad * x).sum(0)
