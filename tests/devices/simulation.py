@@ -113,7 +113,7 @@ def _list_operators(key):
             names.add(name)
     if key in ("CUDA", "MPS"):
         names.add("copy_")
-    if key == "MPS":  # a build without MPS selects these in place of its convolution
+    if key == "MPS":  # a build without MPS selects these instead of its convolution
         names |= {"convolution_overrideable", "convolution_backward_overrideable"}
     if key.endswith("CUDA"):  # only the dispatcher lists the generated kernels
         for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):

@@ -115,7 +115,7 @@ class UndirectedFactor(NamedTuple):
 
 
 def read_factor(edges: Edges) -> UndirectedFactor:
-    """Give each pair of nodes the weight of its heavier direction, as wavelets do."""
+    """Give each pair of nodes its weight of larger magnitude, as wavelets do."""
     from scipy import sparse  # slow to import
 
     size = edges.num_nodes

@@ -179,7 +179,7 @@ class ProductImputer(Serializable, Module):
         return x[: len(readings)].reshape(readings.shape), is_observed
 
     def _decode(self, x: Tensor, readings: Tensor) -> Tensor:
-        # The field knows nothing of a constant sensor, so it is interpolated in time.
+        # The field does not model a constant sensor, so it is interpolated in time.
         offset = self.scaler.decode(x)
         if self.scaler.is_constant.any():
             own_offset = (readings - self.scaler.origin).flatten(2)

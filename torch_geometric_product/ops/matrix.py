@@ -134,8 +134,8 @@ def plan_matrix(
         size: The number of rows.
         offsets: The sorted distinct values of ``col - row``, if there are only a few.
         allow_dense: Whether a NaN in one node may reach nodes that are not adjacent.
-        is_temporary: Whether the entries serve one call, which sorting them on a GPU
-            would not repay.
+        is_temporary: Whether the entries serve one call, which would not amortize
+            sorting them on a GPU.
 
     Returns:
         A differentiable function from the entries' values to the matrix.

@@ -24,7 +24,7 @@ class Split(NamedTuple):
         return start, min(step, self.size - start)
 
     def redistribute(self, x: Tensor, target: Split) -> Tensor:
-        """Return the local shard that has the split ``target`` in place of this one."""
+        """Return the local shard that has the split ``target`` instead of this one."""
         return _Redistribute.apply(x, self, target)
 
 

@@ -78,7 +78,7 @@ class EdgePattern:
         is_persistent: As in :class:`Cache`.
         allow_dense: Whether a dense or banded format may store zeros. They spread a
             NaN, to other graphs of a batch or backward in time.
-        is_temporary: Whether the edges serve too few calls to repay a sort on a GPU.
+        is_temporary: Whether the edges serve too few calls to amortize a GPU sort.
 
     Attributes:
         source: The first node of each edge but the self loops.

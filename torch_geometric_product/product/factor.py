@@ -85,7 +85,7 @@ class Factor(Serializable, ConstantsModule):
     """
 
     weight: Tensor | None
-    _arguments: FactorArguments  # with None in place of each learnable tensor
+    _arguments: FactorArguments  # with None instead of each learnable tensor
     _learnable_names: tuple[str, ...] = ()
     _device_tensor: Tensor | None = None  # for a matrix that stays on the user's device
     _matrix_rank: Tensor | None = None  # as in EdgePattern, for the initial matrix

@@ -98,7 +98,7 @@ def divide_by_degrees(adjacency: Adjacency, weight: Tensor, *ends: End) -> Entri
         magnitude = weight.abs()
         return {end: adjacency.sum_at(end, magnitude) for end in ends}
 
-    # A CPU can read the degrees for free, and usually finds the safeguards unnecessary.
+    # A CPU reads the degrees without synchronization, and they are usually in range.
     if weight.is_cpu and not is_tracing() and not is_func_transform_active():
         sums = sum_magnitudes(weight)
         if all(_are_degrees_in_range(adjacency, z) for z in sums.values()):

@@ -70,7 +70,7 @@ class CartesianFactorize(Serializable, BaseTransform):
         self.weight = weight
         self.approximate = approximate
         self._derive_attributes()
-        if self._factorizer.like:  # copies, which later edits cannot reach
+        if self._factorizer.like:  # copies, which later edits do not change
             self.like = [t and t.to_data() for t in self._factorizer.like]
 
     def _derive_attributes(self) -> None:

@@ -64,7 +64,7 @@ def find_blocks(
 
     ``entries`` is ``(row, col, stage)``. Graph g has the nodes and entries from
     ``bounds[:, g]`` to ``bounds[:, g + 1]``. ``last_stage`` starts as -1. ``out`` is
-    ``(weight_ptr, node, node_ptr, stage)``, with room for a block for each entry.
+    ``(weight_ptr, node, node_ptr, stage)``, with capacity for one block per entry.
     """
     _, col, stage = entries
     weight_ptr, node, node_ptr, block_stage = out

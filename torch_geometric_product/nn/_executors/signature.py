@@ -32,7 +32,7 @@ _NEED_EDGE_ATTR = (
     pyg.SplineConv,
     pyg.TransformerConv,
 )
-_HIDDEN_NEEDS = {  # which no signature shows
+_IMPLICIT_REQUIREMENTS = {  # which no signature shows
     CuGraphModule: "an EdgeIndex",
     pyg.HeteroConv: "edge_index_dict",
     pyg.PANConv: "a second output",
@@ -103,7 +103,7 @@ def _read_signature(conv: Any) -> ConvSignature:
     accepted -= ignored
     if isinstance(conv, _NEED_EDGE_ATTR) and "edge_attr" not in ignored:
         required |= {"edge_attr"}
-    required |= _list_hidden_needs(conv)
+    required |= _list_implicit_requirements(conv)
     mixes_graphs = _mixes_graphs(conv, inner, passes_batch="batch" in accepted)
     return ConvSignature(tuple(accepted), tuple(required), edge_channels, mixes_graphs)
 
@@ -124,10 +124,12 @@ def _list_ignored_arguments(conv: Any, inner: list[ConvSignature]) -> set[str]:
     return ignored
 
 
-def _list_hidden_needs(conv: Module) -> set[str]:
+def _list_implicit_requirements(conv: Module) -> set[str]:
     if isinstance(conv, pyg.FiLMConv) and conv.num_relations > 1:
         return {"edge_type"}
-    return {name for kind, name in _HIDDEN_NEEDS.items() if isinstance(conv, kind)}
+    return {
+        name for kind, name in _IMPLICIT_REQUIREMENTS.items() if isinstance(conv, kind)
+    }
 
 
 def _mixes_graphs(conv: Module, inner: list[ConvSignature], passes_batch: bool) -> bool:

@@ -56,7 +56,8 @@ def is_efficient(aggregation: Aggregation, x: Tensor, dim: int) -> bool:
     if not _has_kernels(x):
         return True
     fiber_count = math.prod(x.shape[:dim]) * math.prod(x.shape[dim + 1 : -1])
-    if aggregation.message == "copy":  # edge features pay only if fibers share them
+    # Only several fibers amortize the copy of edge features to tiles.
+    if aggregation.message == "copy":
         aggregation = aggregation.split_channels()
     return not 0 < fiber_count * aggregation.heads < LANES
 

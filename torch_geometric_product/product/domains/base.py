@@ -97,7 +97,7 @@ class Domain(abc.ABC):
 
 
 class SharedGraph:
-    """A graph that layers accept in place of an ``edge_index``."""
+    """A graph that layers accept instead of an ``edge_index``."""
 
     def _build_domain(self, x: Tensor, num_factors: int) -> Domain:
         """Return the domain of the signal ``x``, for a layer with ``num_factors``."""

@@ -177,7 +177,7 @@ class _Fit:
         )
 
     def assign_levels(self, cores: list[_Cores]) -> ndarray:
-        """Give level l to the rougher half of what a component has above l − 1."""
+        """Give level l to the higher-frequency half of a component's levels ≥ l."""
         key = self.frequency.copy()
         for nodes, _ in cores:
             key[nodes[:, 0]] = -1.0
